@@ -1,0 +1,1 @@
+"""How ranks talk: one small protocol, over MPI, MegEngine or torch.distributed."""
