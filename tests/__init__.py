@@ -1,0 +1,1 @@
+"""Tests mirror the package. Helpers that several share are imported as `tests.<name>`."""
