@@ -1,0 +1,5 @@
+import sys
+
+from mge_syncbn.cli import main
+
+sys.exit(main())

@@ -1,0 +1,92 @@
+"""Communicators for MegEngine tensors: over MegEngine's own groups, or over MPI."""
+
+import functools
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from megengine import Tensor
+from megengine.distributed import WORLD, Group, is_distributed
+from megengine.distributed.functional import all_gather
+from megengine.jit.tracing import is_tracing
+
+from mge_syncbn.comm import mpi
+from mge_syncbn.comm.mpi import MpiGroup
+from mge_syncbn.comm.protocol import Communicator, Purpose
+
+AnyGroup: TypeAlias = Group | MpiGroup | None
+
+# Groups take streams in the order they are made, and WORLD is always made first.
+_WORLD_STREAM = 1
+
+
+def resolve_group(group: AnyGroup) -> AnyGroup:
+    """The group that `group` stands for in this process, or None if the process is alone.
+
+    WORLD is MegEngine's world when that is initialised, else MPI's.
+    """
+    if isinstance(group, MpiGroup):
+        return group if mpi.world() else None
+    if _is_world(group):
+        return WORLD if is_distributed() else mpi.world()
+    if is_distributed():
+        return group
+    # A sub-group in a model that was pickled under MegEngine's launcher.
+    return resolve_group(_mpi_group(tuple(group.proc_ranks)))
+
+
+def communicator(group: AnyGroup) -> Communicator[Tensor] | None:
+    """How this rank reaches the rest of `group`, or None if there is nobody else."""
+    resolved = resolve_group(group)
+    if resolved is None:
+        return None
+    kind = _OverMpi if isinstance(resolved, MpiGroup) else _OverMegEngine
+    # Asking for the rank also refuses a group that this rank is not in.
+    rank, size = resolved.rank, resolved.size
+    return kind(resolved, rank, size) if size > 1 else None
+
+
+def refuse_trace(purpose: Purpose | str) -> None:
+    """MPI runs on the host, outside the graph, so a trace would replay its first result."""
+    if is_tracing():
+        raise RuntimeError(
+            f"jit.trace cannot record {purpose} across MPI ranks. Run this step without "
+            "jit.trace, or on a group of megengine.distributed."
+        )
+
+
+@dataclass(slots=True)
+class _OverMegEngine:
+    group: Group
+    rank: int
+    size: int
+
+    def gather(self, message: Tensor, purpose: Purpose) -> Tensor:
+        # Without a device, the op runs on the message's stream, in order with our kernels.
+        return all_gather(message, self.group)
+
+
+@dataclass(slots=True)
+class _OverMpi:
+    group: MpiGroup
+    rank: int
+    size: int
+
+    def gather(self, message: Tensor, purpose: Purpose) -> Tensor:
+        refuse_trace(purpose)
+        return Tensor(self.group.gather(message.numpy(), purpose), device=message.device)
+
+
+def _is_world(group: Group | None) -> bool:
+    if group is WORLD or group is None:
+        return True
+    if not isinstance(group, Group):
+        raise TypeError(
+            "group must be megengine.distributed.WORLD or come from new_group, "
+            f"not {type(group).__name__} {group!r}"
+        )
+    # A copy of WORLD, made before or after its initialisation, perhaps in a job of another size.
+    ranks = group.proc_ranks
+    return ranks is None or (group.stream == _WORLD_STREAM and ranks == list(range(len(ranks))))
+
+
+_mpi_group = functools.cache(MpiGroup)

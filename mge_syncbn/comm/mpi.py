@@ -1,0 +1,136 @@
+"""Groups of MPI ranks, and their collectives on NumPy arrays."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mge_syncbn.comm.mpi_job import current_job, make_label
+from mge_syncbn.comm.protocol import Purpose
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class MpiGroup:
+    """A `Communicator` for NumPy arrays: the given ranks of the MPI world, or all of them.
+
+    A group is only a list of numbers. Making, copying or unpickling one involves no other rank.
+    """
+
+    ranks: tuple[int, ...] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The cached properties belong to this process.
+        return MpiGroup, (self.ranks,)
+
+    @functools.cached_property
+    def rank(self) -> int:
+        own, _ = _place_in_world()
+        if own not in self._members:
+            raise ValueError(f"rank {own} is not in the group of ranks {list(self._members)}")
+        return self._members.index(own)
+
+    @functools.cached_property
+    def size(self) -> int:
+        return len(self._members)
+
+    def gather(self, message: Array, purpose: Purpose | str) -> Array:
+        """Return every rank's 1-D `message`, joined in rank order."""
+        _check_message(message)
+        label = _label(purpose, self._members, message.dtype, message.size)
+        return self._gather(message, label)
+
+    def sum(self, values: Array, purpose: str, detail: object = None, divisor: int = 1) -> Array:
+        """Return the sum of every rank's 1-D floats over `divisor`, with the same bits on all.
+
+        Ranks must agree on `detail`, which says what the values are made of.
+        """
+        wide = np.promote_types(values.dtype, np.float32)
+
+        def add(rows: Array) -> Array:
+            # Overflow is the caller's to see in the result: loss scaling relies on it.
+            with np.errstate(all="ignore"):
+                return (rows.sum(axis=0, dtype=wide) / divisor).astype(rows.dtype, copy=False)
+
+        return self._combine(values, add, purpose, detail)
+
+    def broadcast(self, values: Array, purpose: str, detail: object = None) -> Array:
+        """Return the 1-D `values` of the group's first rank."""
+        return self._combine(values, operator.itemgetter(0), purpose, detail)
+
+    @functools.cached_property
+    def _members(self) -> tuple[int, ...]:
+        _, size = _place_in_world()
+        if self.ranks is None:
+            return tuple(range(size))
+        if not self.ranks or len(set(self.ranks) & set(range(size))) != len(self.ranks):
+            raise ValueError(
+                f"a group needs distinct ranks from 0 to {size - 1}, not {list(self.ranks)}"
+            )
+        return self.ranks
+
+    def _combine(
+        self, values: Array, combine: Callable[[Array], Array], purpose: str, detail: object
+    ) -> Array:
+        """Each rank combines one slice for all, so its traffic does not grow with the group."""
+        _check_message(values)
+        label = _label(purpose, self._members, values.dtype, values.size, repr(detail))
+        slices = np.pad(values, (0, -values.size % self.size)).reshape(self.size, -1)
+        rows = self._exchange(label, slices.view(np.uint8), slices[0])
+        return self._gather(combine(rows), label)[: values.size]
+
+    def _gather(self, message: Array, label: bytes) -> Array:
+        outgoing = [np.ascontiguousarray(message).view(np.uint8)] * self.size
+        return self._exchange(label, outgoing, message).reshape(-1)
+
+    def _exchange(self, label: bytes, outgoing: list[Array] | Array, like: Array) -> Array:
+        rows = np.empty((self.size, like.size), like.dtype)
+        incoming = rows.view(np.uint8)
+        incoming[self.rank] = outgoing[self.rank]
+        if job := current_job():
+            job.exchange(label, self._members, outgoing, incoming)
+        return rows
+
+
+@functools.cache
+def world() -> MpiGroup | None:
+    """All ranks, or None unless an MPI launcher started this process.
+
+    The first call waits for every rank to make it.
+    """
+    return MpiGroup() if current_job() else None
+
+
+def new_group(ranks: Iterable[int]) -> MpiGroup:
+    """The given ranks of the world, in this order. Only those that use the group need make it."""
+    group = MpiGroup(tuple(map(operator.index, ranks)))
+    _ = group.size  # Refuses bad ranks now, not at the first collective.
+    return group
+
+
+def _place_in_world() -> tuple[int, int]:
+    job = current_job()
+    return (job.rank, job.size) if job else (0, 1)
+
+
+def _check_message(message: Array) -> None:
+    if message.ndim != 1 or message.dtype.hasobject:
+        raise ValueError(
+            f"a message is a 1-D array of numbers, not {message.dtype} of shape {message.shape}"
+        )
+
+
+@functools.lru_cache(maxsize=1024)
+def _label(
+    purpose: Purpose | str,
+    members: tuple[int, ...],
+    dtype: np.dtype[Any],
+    length: int,
+    detail: str = "",
+) -> bytes:
+    return make_label(f"{purpose} ({length} x {dtype}, group {list(members)})", detail)
