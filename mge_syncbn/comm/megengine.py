@@ -26,7 +26,7 @@ def resolve_group(group: AnyGroup) -> AnyGroup:
     """
     if isinstance(group, MpiGroup):
         return group if mpi.world() else None
-    if _is_world(group):
+    if group is WORLD or group is None or _is_copy_of_world(group):
         return WORLD if is_distributed() else mpi.world()
     if is_distributed():
         return group
@@ -76,15 +76,13 @@ class _OverMpi:
         return Tensor(self.group.gather(message.numpy(), purpose), device=message.device)
 
 
-def _is_world(group: Group | None) -> bool:
-    if group is WORLD or group is None:
-        return True
+def _is_copy_of_world(group: Group) -> bool:
     if not isinstance(group, Group):
         raise TypeError(
             "group must be megengine.distributed.WORLD or come from new_group, "
             f"not {type(group).__name__} {group!r}"
         )
-    # A copy of WORLD, made before or after its initialisation, perhaps in a job of another size.
+    # It was made before or after its initialisation, perhaps in a job of another size.
     ranks = group.proc_ranks
     return ranks is None or (group.stream == _WORLD_STREAM and ranks == list(range(len(ranks))))
 
