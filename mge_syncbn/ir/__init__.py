@@ -1,0 +1,1 @@
+"""The typed intermediate representation, and the interpreter that defines what it means."""
