@@ -1,0 +1,1 @@
+"""Graph transformations, in the order they run: simplify, autodiff, partition, precision, fuse."""

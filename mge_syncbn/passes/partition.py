@@ -1,0 +1,148 @@
+"""Cut a graph at its all-reduces into segments that each run without communication.
+
+Sums and all-reduces are the only values that cost more than arithmetic. Each segment saves its
+own in a pack, from which later segments and the backward pass load them. All else is recomputed.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from mge_syncbn.ir.graph import Graph, Store
+from mge_syncbn.ir.nodes import (
+    Node,
+    cast,
+    const,
+    load,
+    loaded_buffers,
+    make,
+    substitute,
+    uncast,
+    walk,
+)
+from mge_syncbn.ir.ops import Kind
+from mge_syncbn.ir.types import Buffer, DType, Extent, Place, Span
+from mge_syncbn.passes.timing import Time, earliest_times
+
+
+@dataclass(frozen=True)
+class Exchange:
+    message: Buffer
+    gathered: Buffer
+
+    @property
+    def inputs(self) -> tuple[Buffer, ...]:
+        return (self.message,)
+
+    @property
+    def outputs(self) -> tuple[Buffer, ...]:
+        return (self.gathered,)
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: tuple[Graph | Exchange, ...]
+    saved: Mapping[Node, Node]  # a value, and the load that gives it back afterwards
+
+    @property
+    def segments(self) -> list[Graph]:
+        return [step for step in self.steps if isinstance(step, Graph)]
+
+
+def _pack(name: str, values: Sequence[Node]) -> list[Store]:
+    offsets = [Span()]
+    for value in values:
+        offsets.append(offsets[-1] + Span.of(value.extent))
+    buffer = Buffer(name, DType.FLOAT64, Extent.CHANNEL, pack=offsets[-1])
+    return [Store(Place(buffer, at), value) for at, value in zip(offsets, values, strict=False)]
+
+
+def _exchange(
+    name: str, collectives: list[Node], times: Mapping[Node, Time]
+) -> tuple[list[Store], Exchange, dict[Node, Node]]:
+    """The message for `collectives`, and how to compute each from the gathered messages."""
+    arrival = times[collectives[0]]
+
+    def is_ready(node: Node) -> bool:
+        return times[node] < arrival and node.dtype is DType.FLOAT64
+
+    def local_parts(operand: Node) -> list[Node]:
+        nodes = walk([operand], lambda node: is_ready(node) or node in collectives)
+        return [node for node in nodes if is_ready(node) and node.op != "const"]
+
+    # An operand that is the same on every rank still has to count the ranks.
+    parts = {node: local_parts(node.args[0]) for node in collectives}
+    one = const(1)
+    sent = dict.fromkeys(part for found in parts.values() for part in found or [one])
+    message = _pack(name, list(sent))
+    gathered = replace(message[0].place.buffer, name=f"all_{name}", gathered=True)
+    rows = {s.value: load(Place(gathered, s.place.offset), s.value.extent) for s in message}
+
+    totals: dict[Node, Node] = {}
+    for node in collectives:
+        (row,) = substitute(node.args, {part: rows[part] for part in parts[node]} | totals)
+        totals[node] = make("sum_ranks", row if parts[node] else row * rows[one])
+    return message, Exchange(message[0].place.buffer, gathered), totals
+
+
+def _rereads(value: Node, written: Sequence[Store]) -> dict[Node, Node]:
+    """Loads of outputs from earlier sweeps, where they spare `value` a read of other tensors."""
+
+    def tensors_read(rereads: Mapping[Node, Node]) -> int:
+        nodes = walk([value], lambda node: not node.is_full or node in rereads)
+        return sum(node.is_full and (node.op == "load" or node in rereads) for node in nodes)
+
+    chosen: dict[Node, Node] = {}
+    for store in written:
+        exact = uncast(store.value)
+        if exact.dtype is DType.FLOAT64 and store.value.dtype.is_float:
+            candidate = chosen | {exact: cast(load(store.place, Extent.FULL), exact.dtype)}
+            chosen = min(chosen, candidate, key=tensors_read)
+    return chosen
+
+
+def _reuse_outputs(graph: Graph, times: Mapping[Node, Time]) -> dict[Store, Node]:
+    """Each store's value, reading earlier full-size outputs where that saves passes."""
+    full_stores = [store for store in graph.stores if store.value.is_full]
+    untouched = {node: node for node in graph.nodes if not node.is_full}
+    values = {store: store.value for store in graph.stores}
+    for store in full_stores:
+        earlier = [other for other in full_stores if times[other.value] < times[store.value]]
+        (values[store],) = substitute([store.value], untouched | _rereads(store.value, earlier))
+    return values
+
+
+def _segment(name: str, stores: list[Store], available: Mapping[Node, Node]) -> Graph:
+    values = substitute((store.value for store in stores), available)
+    written = {store.place.buffer for store in stores}
+    inputs = tuple(buffer for buffer in loaded_buffers(values) if buffer not in written)
+    placed = (Store(store.place, value) for store, value in zip(stores, values, strict=True))
+    return Graph(name, inputs, tuple(placed))
+
+
+def partition(graph: Graph, prefix: str) -> Plan:
+    """Plan `graph`. The names of the packs that the plan adds start with `prefix`."""
+    times = earliest_times(graph.values)
+    last = max(time.segment for time in times.values())
+    costly = [node for node in graph.nodes if node.kind not in (Kind.LEAF, Kind.ELEMENTWISE)]
+    values = _reuse_outputs(graph, times)
+    steps: list[Graph | Exchange] = []
+    saved: dict[Node, Node] = {}
+    received: dict[Node, Node] = {}
+
+    for index in range(last + 1):
+        # Small outputs wait for the last segment, so that they may overwrite an input.
+        outputs = [
+            Store(store.place, value)
+            for store, value in values.items()
+            if index == (times[store.value].segment if value.is_full else last)
+        ]
+        state = _pack(f"{prefix}_state{index}", [n for n in costly if times[n].segment == index])
+        name, available = f"{graph.name}.{index}", saved | received
+        if index == last:
+            steps.append(_segment(name, outputs + state, available))
+        else:
+            due = [n for n in costly if n.op == "all_reduce" and times[n].segment == index + 1]
+            message, exchange, received = _exchange(f"{prefix}_message{index}", due, times)
+            steps += [_segment(name, outputs + state + message, available), exchange]
+        saved |= {store.value: load(store.place, store.value.extent) for store in state}
+    return Plan(tuple(steps), saved)

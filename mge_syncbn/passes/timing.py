@@ -1,0 +1,29 @@
+"""When each value can first be computed. Fusion cuts only where this time moves on."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from mge_syncbn.ir.nodes import Node, walk
+from mge_syncbn.ir.ops import Kind
+
+
+class Time(NamedTuple):
+    segment: int = 0  # exchanges between ranks that must have finished
+    phase: int = 0  # sweeps over memory since then that must have finished
+
+
+def earliest_times(roots: Iterable[Node]) -> dict[Node, Time]:
+    times: dict[Node, Time] = {}
+    # The first exchange that can carry all that is needed to compute a value for every rank.
+    # An all-reduce of arithmetic on earlier all-reduces rides in the same exchange as they do.
+    carried_by: dict[Node, int] = {}
+    for node in walk(roots):
+        time = max((times[arg] for arg in node.args), default=Time())
+        carried_by[node] = max((carried_by[arg] for arg in node.args), default=0)
+        if node.kind is Kind.REDUCTION:
+            time = Time(time.segment, time.phase + 1)
+            carried_by[node] = time.segment
+        elif node.op == "all_reduce":
+            time = Time(carried_by[node] + 1)
+        times[node] = time
+    return times
