@@ -1,0 +1,165 @@
+"""A fused segment as one native function, which schedules its tasks and runs them on threads."""
+
+import functools
+import mmap
+from collections.abc import Callable
+from enum import IntEnum
+
+from llvmlite import ir
+
+from mge_syncbn.codegen.abi import ENTRY, Argument
+from mge_syncbn.codegen.builder import I32, I64, PTR, VOID, Code, Pointer, Value, Variable
+from mge_syncbn.codegen.cpu.schedule import Host, Schedule, choose_schedule, tile_edge
+from mge_syncbn.codegen.cpu.sweeps import ColumnSweep, RowSweep
+from mge_syncbn.codegen.cpu.task import Task, operand_rows
+from mge_syncbn.codegen.frame import Frame
+from mge_syncbn.ir.types import DType, Extent, Layout
+from mge_syncbn.passes.fuse import Fused, Sweep
+
+OUT_OF_MEMORY = 1
+HUGE_PAGE = 2 << 20
+
+
+class Job(IntEnum):
+    """The 64-bit words that a call's threads share."""
+
+    BUFFERS = 0
+    ARGUMENTS = 1
+    SCRATCH = 2
+    STAGE = 3  # the stage to run, or EVERY_STAGE
+    PARTS = 4  # tasks per tile in that stage
+    NEXT_TASK = 5
+    NEXT_BLOCK = 6
+    SCHEDULE = 7
+
+
+EVERY_STAGE = -1
+
+
+class Program:
+    """Stages are the functions that a task goes through: arithmetic, sweep, arithmetic, ..."""
+
+    def __init__(self, fused: Fused, layout: Layout, host: Host) -> None:
+        self.fused, self.layout, self.host = fused, layout, host
+        self.module = ir.Module()
+        self.tensors = [buffer for buffer in fused.buffers if buffer.extent is Extent.FULL]
+        is_wide = any(buffer.dtype is DType.FLOAT64 for buffer in self.tensors)
+        self.lanes = host.vector_bytes // (8 if is_wide else 4)
+        self.stages: dict[str, bool] = {}  # each stage's name, and whether it is a sweep
+        for index, phase in enumerate(fused.phases):
+            if phase.stores or phase.sweep.operands:
+                arithmetic = functools.partial(Task.emit_channel_arithmetic, phase=phase)
+                self._stage(f"channels{index}", False, arithmetic)
+            if phase.sweep:
+                self._stage(f"sweep{index}", True, functools.partial(self._sweep, phase.sweep))
+        self._entry(self._worker())
+
+    def _frame(self, code: Code, buffers: Pointer, arguments: Pointer) -> Frame:
+        pointers = {b: code.pointer(buffers[k], I64) for k, b in enumerate(self.fused.buffers)}
+        return Frame(
+            code, self.layout, self.host.native_half, pointers.__getitem__, arguments.__getitem__
+        )
+
+    def _open(self, code: Code, job: Pointer) -> tuple[Frame, Schedule]:
+        buffers, arguments = (code.pointer(job[k], I64) for k in (Job.BUFFERS, Job.ARGUMENTS))
+        fields = (job[Job.SCHEDULE + k] for k in range(len(Schedule._fields)))
+        return self._frame(code, buffers, arguments), Schedule(*fields)
+
+    def _block_words(self, schedule: Schedule) -> Value:
+        return (schedule.parts * len(self.fused.sums) + operand_rows(self.fused)) * schedule.pitch
+
+    def _sweep(self, sweep: Sweep, task: Task) -> None:
+        skeleton = RowSweep if self.layout is Layout.CHANNELS_FIRST else ColumnSweep
+        skeleton(task, sweep).emit(self.lanes)
+
+    def _stage(self, name: str, is_sweep: bool, emit: Callable[[Task], None]) -> None:
+        code = Code(self.module, name, VOID, PTR, PTR, I64, I64, I64)
+        code.function.attributes.add("noinline")
+        job, *share = code.parameters
+        emit(Task(self.fused, *self._open(code, job), *share))
+        code.ret()
+        self.stages[name] = is_sweep
+
+    def _worker(self) -> ir.Function:
+        """Threads claim tasks as they come free. Results never depend on who ran which."""
+        code = Code(self.module, "worker", VOID, PTR)
+        code.function.attributes.add("noinline")
+        (job,) = code.parameters
+        frame, schedule = self._open(code, job)
+        stage, parts, own_block = (
+            job[Job.STAGE],
+            job[Job.PARTS],
+            (job + Job.NEXT_BLOCK).fetch_add(1),
+        )
+        tasks, claimed = schedule.tiles * parts, Variable((job + Job.NEXT_TASK).fetch_add(1))
+        # Every other sweep walks backwards, starting on what the one before left in cache.
+        sweeps = [index for index, is_sweep in enumerate(self.stages.values()) if is_sweep]
+        backwards = (sum(1 << index for index in sweeps[1::2]) & (1 << 62) - 1) * 2
+        is_backwards = ((code.index(backwards) >> (stage + 1).at_most(63)) & 1) > 0
+        with code.repeat(lambda: claimed.value < tasks):
+            task = is_backwards.select(tasks - 1 - claimed.value, claimed.value)
+            tile, part = task % schedule.tiles, task // schedule.tiles
+            slot = stage.equals(EVERY_STAGE).select(own_block, tile)
+            block = code.pointer(job[Job.SCRATCH], I64) + slot * self._block_words(schedule)
+            edges = [tile_edge(frame, schedule, tile + k) for k in (0, 1)]
+            for index, name in enumerate(self.stages):
+                with code.when(stage.equals(EVERY_STAGE) | stage.equals(index)):
+                    code.call(name, VOID, job, block, *edges, part)
+            claimed.value = (job + Job.NEXT_TASK).fetch_add(1)
+        code.ret()
+        return code.function
+
+    def _entry(self, worker: ir.Function) -> None:
+        code = Code(self.module, ENTRY, I32, PTR, PTR, PTR)
+        buffers, arguments, _ = code.parameters
+        frame = self._frame(code, buffers, arguments)
+        schedule = choose_schedule(frame, self.lanes)
+        is_whole = schedule.parts.equals(1)
+        words = is_whole.select(schedule.threads, schedule.tiles) * self._block_words(schedule)
+        scratch = code.call("aligned_alloc", PTR, code.index(64), words * 8 + 64)
+        with code.when(scratch.address().equals(0)):
+            code.ret(code.constant(I32, OUT_OF_MEMORY))
+        if self.host.huge_pages:
+            self._advise_huge_pages(frame)
+
+        job = code.stack(I64, Job.SCHEDULE + len(schedule))
+        for index, pointer in enumerate((buffers, arguments, scratch)):
+            job[Job.BUFFERS + index] = pointer.address()
+        for index, field in enumerate(schedule):
+            job[Job.SCHEDULE + index] = field
+
+        def run(stage: int, parts: Value, threads: Value) -> None:
+            job[Job.STAGE], job[Job.PARTS] = code.index(stage), parts
+            job[Job.NEXT_TASK] = job[Job.NEXT_BLOCK] = code.index(0)
+            with code.when(threads > 1):
+                team = (threads.to(I32), code.constant(I32, 0))
+                code.call(frame.argument(Argument.LAUNCHER), VOID, code.wrap(worker), job, *team)
+            with code.when(threads <= 1):
+                code.call(worker.name, VOID, job)
+
+        one = code.index(1)
+        with code.when(is_whole):
+            run(EVERY_STAGE, one, schedule.threads)
+        with code.when(~is_whole):
+            for index, is_sweep in enumerate(self.stages.values()):
+                run(index, *((schedule.parts, schedule.threads) if is_sweep else (one, one)))
+        code.call("free", VOID, scratch)
+        values = frame.channel_values(code.index(0), 1, {}.__getitem__)
+        frame.store_small(self.fused.scalar_stores, code.index(0), values)
+        code.ret(code.constant(I32, 0))
+
+    def _advise_huge_pages(self, frame: Frame) -> None:
+        """A fresh output costs more in 4 KiB page faults than in arithmetic."""
+        code = frame.code
+        for buffer in self.tensors:
+            if buffer in self.fused.graph.outputs:
+                start = frame.pointer(buffer).address()
+                begin = (start + (HUGE_PAGE - 1)) & -HUGE_PAGE
+                end = (start + frame.channels * frame.size * buffer.dtype.bytes) & -HUGE_PAGE
+                with code.when(begin < end):
+                    advice = code.constant(I32, mmap.MADV_HUGEPAGE)
+                    code.call("madvise", I32, begin, end - begin, advice)
+
+
+def generate(fused: Fused, layout: Layout, host: Host) -> ir.Module:
+    return Program(fused, layout, host).module

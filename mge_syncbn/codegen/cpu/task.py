@@ -1,0 +1,92 @@
+"""One task's share of a call, and the per-channel arithmetic between its sweeps."""
+
+from dataclasses import dataclass
+
+from mge_syncbn.codegen.builder import F64, I1, I32, Pointer, Value, Variable
+from mge_syncbn.codegen.conversions import LLVM_TYPES
+from mge_syncbn.codegen.cpu.schedule import Schedule
+from mge_syncbn.codegen.frame import Frame
+from mge_syncbn.ir.nodes import Node
+from mge_syncbn.ir.types import DType
+from mge_syncbn.passes.fuse import Fused, Phase, Sweep
+
+CHANNEL_LANES = 4
+
+
+def operand_rows(fused: Fused) -> int:
+    return max(len(phase.sweep.operands) for phase in fused.phases)
+
+
+@dataclass
+class Task:
+    """Channels `first` to `last`, and one part of the batch.
+
+    The tile's scratch block has a column per channel and fold. It has a row for each operand of
+    the coming sweep, then a row of float64 partial sums for each part and sum.
+    """
+
+    fused: Fused
+    frame: Frame
+    schedule: Schedule
+    block: Pointer
+    first: Value
+    last: Value
+    part: Value
+
+    @property
+    def width(self) -> Value:
+        return self.last - self.first
+
+    def share(self, count: Value) -> tuple[Value, Value]:
+        """This part's range out of `count` units of work."""
+        parts = self.schedule.parts
+        return count * self.part // parts, count * (self.part + 1) // parts
+
+    def partials(self, total: Node, part: Value) -> Pointer:
+        sums = self.fused.sums
+        row = part * len(sums) + (operand_rows(self.fused) + sums.index(total))
+        return self.block.of(F64) + row * self.schedule.pitch
+
+    def clear_partials(self, sweep: Sweep) -> dict[Node, Pointer]:
+        code = self.frame.code
+        rows = {total: self.partials(total, self.part) for total in sweep.sums}
+        for row in rows.values():
+            with code.loop(0, self.width * self.schedule.fold, CHANNEL_LANES) as column:
+                row[column] = code.constant(F64, 0, CHANNEL_LANES)
+        return rows
+
+    def _operand_row(self, index: int, operand: Node) -> Pointer:
+        element = I32 if operand.dtype is DType.BOOL else LLVM_TYPES[operand.dtype]
+        return (self.block.of(F64) + self.schedule.pitch * index).of(element)
+
+    def load_operands(self, sweep: Sweep, column: Value, lanes: int) -> dict[Node, Value]:
+        loaded = {}
+        for index, operand in enumerate(sweep.operands):
+            value = (self._operand_row(index, operand) + column).load(lanes)
+            loaded[operand] = value.to(I1) if operand.dtype is DType.BOOL else value
+        return loaded
+
+    def emit_channel_arithmetic(self, phase: Phase) -> None:
+        code, whole = self.frame.code, self.width & -CHANNEL_LANES
+        with code.loop(0, whole, CHANNEL_LANES) as column:
+            self._channels(phase, column, CHANNEL_LANES)
+        with code.loop(whole, self.width) as column:
+            self._channels(phase, column, 1)
+
+    def _channels(self, phase: Phase, column: Value, lanes: int) -> None:
+        code, channel = self.frame.code, self.first + column
+        copies = (column, self.width * self.schedule.fold, self.width)
+
+        def merge(total: Node) -> Value:
+            result = Variable(code.constant(F64, 0, lanes))
+            with code.loop(0, self.schedule.parts) as part, code.loop(*copies) as copy:
+                result.value += (self.partials(total, part) + copy).load(lanes)
+            return result.value
+
+        values = self.frame.channel_values(channel, lanes, merge)
+        operands = {operand: values(operand) for operand in phase.sweep.operands}
+        with code.loop(*copies) as copy:
+            for index, (operand, value) in enumerate(operands.items()):
+                row = self._operand_row(index, operand)
+                row[copy] = value.to(row.element)
+        self.frame.store_small(phase.stores, channel, values)

@@ -1,0 +1,101 @@
+"""exp and log from arithmetic alone: libm has no vector forms, and PTX has no libm."""
+
+import math
+from dataclasses import dataclass
+
+from llvmlite import ir
+
+from mge_syncbn.codegen.builder import F32, F64, I32, I64, Value
+
+
+@dataclass(frozen=True)
+class Format:
+    integer: ir.Type
+    fraction_bits: int
+    bias: int
+    exp_terms: int  # enough of each series for the last bit
+    log_terms: int
+
+
+FORMATS = {F32: Format(I32, 23, 127, 7, 5), F64: Format(I64, 52, 1023, 13, 11)}
+
+# ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
+LN2_HIGH = 0.693359375
+LN2_LOW = -2.1219444005469058277e-4
+
+
+def _polynomial(x: Value, coefficients: list[float]) -> Value:
+    total = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total.fma(x, coefficient)
+    return total
+
+
+def _power_of_two(exponent: Value) -> Value:
+    form = FORMATS[exponent.element]
+    biased = (exponent + (2.0**form.fraction_bits + form.bias)).bitcast(form.integer)
+    return (biased << form.fraction_bits).bitcast(exponent.element)
+
+
+def _round(x: Value) -> Value:
+    shifter = 1.5 * 2.0 ** FORMATS[x.element].fraction_bits
+    return (x + shifter) - shifter
+
+
+def _exp_parts(x: Value) -> tuple[Value, Value]:
+    """exp(x), and expm1(x) for |x| < ln(2) / 2."""
+    form = FORMATS[x.element]
+    limit = (form.bias + form.fraction_bits + 2) * math.log(2)
+    x = x.at_least(-limit).at_most(limit)
+    exponent = _round(x * (1 / math.log(2)))
+    rest = exponent.fma(-LN2_LOW, exponent.fma(-LN2_HIGH, x))
+    series = rest * _polynomial(rest, [1 / math.factorial(k + 1) for k in range(form.exp_terms)])
+    # Two factors, because 2 ** exponent alone may overflow or be subnormal.
+    half = _round(exponent * 0.5)
+    return (series + 1) * _power_of_two(half) * _power_of_two(exponent - half), series
+
+
+def exp(x: Value) -> Value:
+    return _exp_parts(x)[0]
+
+
+def expm1(x: Value) -> Value:
+    whole, near_zero = _exp_parts(x)
+    return (x.intrinsic("fabs") < 0.34).select(near_zero, whole - 1)
+
+
+def log(x: Value) -> Value:
+    form = FORMATS[x.element]
+    subnormal = x < 2.0 ** (1 - form.bias)
+    bits = subnormal.select(x * 2.0**form.fraction_bits, x).bitcast(form.integer)
+    # x = mantissa * 2 ** exponent, with the mantissa between sqrt(1/2) and sqrt(2).
+    lowest = x.like(math.sqrt(0.5)).bitcast(form.integer)
+    shifted = bits + (x.like(1).bitcast(form.integer) - lowest)
+    mantissa = ((shifted & (1 << form.fraction_bits) - 1) + lowest).bitcast(x.element)
+    biased = (shifted >> form.fraction_bits).to(I32).to(x.element)
+    exponent = biased - subnormal.select(x.like(form.bias + form.fraction_bits), form.bias)
+    ratio = (mantissa - 1) / (mantissa + 1)
+    series = ratio * _polynomial(ratio * ratio, [2 / (2 * k + 1) for k in range(form.log_terms)])
+    result = exponent.fma(LN2_HIGH, exponent.fma(LN2_LOW, series))
+    outside = x.equals(0).select(x.like(-math.inf), math.nan)
+    return (x > 0).select((x < math.inf).select(result, x), outside)
+
+
+def log1p(x: Value) -> Value:
+    whole = x + 1
+    rounding = (x - (whole - 1)) / whole
+    return log(whole) + rounding.is_nan().select(0, rounding)
+
+
+def power(base: Value, exponent: Value) -> Value:
+    def is_whole(x: Value) -> Value:
+        return x.intrinsic("floor").equals(x)
+
+    size = base.intrinsic("fabs")
+    magnitude = (exponent.equals(0) | size.equals(1) & ~exponent.is_nan()).select(
+        1, exp(exponent * log(size))
+    )
+    is_odd = is_whole(exponent) & ~is_whole(exponent * 0.5)
+    signed = is_odd.select(magnitude.intrinsic("copysign", base), magnitude)
+    undefined = (base < 0) & (size < math.inf) & ~is_whole(exponent)
+    return base.equals(1).select(1, undefined.select(math.nan, signed))

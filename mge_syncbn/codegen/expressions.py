@@ -1,0 +1,90 @@
+"""The expression emitter, which the CPU and the GPU skeletons share."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from mge_syncbn.codegen import elementary
+from mge_syncbn.codegen.builder import Code, Value
+from mge_syncbn.codegen.conversions import LLVM_TYPES, convert
+from mge_syncbn.ir.interpreter import convert as round_to
+from mge_syncbn.ir.nodes import Node, walk
+from mge_syncbn.ir.ops import Kind
+from mge_syncbn.ir.types import DType
+
+INSTRUCTIONS: dict[str, Callable[..., Value]] = {
+    "broadcast": lambda a: a,
+    "neg": operator.neg,
+    "abs": lambda a: a.intrinsic("fabs"),
+    "floor": lambda a: a.intrinsic("floor"),
+    "sqrt": lambda a: a.intrinsic("sqrt"),
+    "exp": elementary.exp,
+    "expm1": elementary.expm1,
+    "log": elementary.log,
+    "log1p": elementary.log1p,
+    "sigmoid": lambda a: 1 / (elementary.exp(-a) + 1),
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "pow": elementary.power,
+    "max": lambda a, b: a.is_nan().select(a, (a > b).select(a, b)),
+    "min": lambda a, b: a.is_nan().select(a, (a < b).select(a, b)),
+    "gt": operator.gt,
+    "fma": Value.fma,
+    "select": Value.select,
+}
+
+# Rough instruction counts, where an op is more than one. Skeletons unroll only cheap bodies.
+COSTS = {"exp": 25, "expm1": 30, "sigmoid": 30, "log": 35, "log1p": 40, "pow": 80}
+
+
+def cost(nodes: Iterable[Node]) -> int:
+    return sum(COSTS.get(node.op, 1) for node in nodes)
+
+
+@dataclass
+class Expressions:
+    """Emits nodes as vectors of `lanes`, each once. `leaf` emits all but arithmetic."""
+
+    code: Code
+    lanes: int
+    native_half: bool
+    leaf: Callable[[Node], Value]
+    known: Mapping[Node, Value] | None = None
+
+    def __post_init__(self) -> None:
+        self._values = dict(self.known or {})
+
+    def __call__(self, root: Node) -> Value:
+        values = self._values
+        for node in walk([root], lambda n: n in values or n.kind is not Kind.ELEMENTWISE):
+            if node not in values:
+                values[node] = self._emit(node).splat(self.lanes)
+        return values[root]
+
+    def add_to(self, total: Value | None, term: Node) -> Value:
+        """`total + term`, in one instruction where the term is a product."""
+        if total is None:
+            return self(term)
+        if term.op == "mul":
+            return self(term.args[0]).fma(self(term.args[1]), total)
+        return total + self(term)
+
+    def _emit(self, node: Node) -> Value:
+        if node.op == "const":
+            return self._constant(node)
+        if node.kind is not Kind.ELEMENTWISE:
+            return self.leaf(node)
+        operands: Sequence[Value] = [self._values[arg] for arg in node.args]
+        if node.op == "cast":
+            return convert(operands[0], node.args[0].dtype, node.dtype, self.native_half)
+        return INSTRUCTIONS[node.op](*operands)
+
+    def _constant(self, node: Node) -> Value:
+        held = DType.FLOAT32 if node.dtype.bytes == 2 else node.dtype
+        number = round_to(node.attr, node.dtype).item()
+        value = self.code.constant(LLVM_TYPES[held], number, self.lanes)
+        return convert(value, held, node.dtype, self.native_half)

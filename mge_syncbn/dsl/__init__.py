@@ -1,0 +1,1 @@
+"""MegEngine's `(inputs, f, c)` dialect: what it allows, recording a body, and typing the record."""

@@ -1,0 +1,47 @@
+"""`@subgraph`."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from mge_syncbn.dsl.instantiate import Context, Typed, instantiate
+from mge_syncbn.dsl.record import Body, Record
+from mge_syncbn.ir.nodes import Node, stop_gradient
+
+
+class Subgraph:
+    """A recorded body. Call it on tensors, or inline it in a larger graph."""
+
+    # The front ends lie above this module; the package connects them when it is imported.
+    runner: ClassVar[Callable[..., tuple[Any, ...]]]
+
+    def __init__(self, record: Record) -> None:
+        self.record, self.name = record, record.name
+
+    def __repr__(self) -> str:
+        return f"<subgraph {self.name!r} of {self.record.nr_inputs} inputs>"
+
+    def __call__(self, *inputs: Any, group: Any = None, backend: str = "auto") -> tuple[Any, ...]:
+        """Run on MegEngine tensors, PyTorch tensors or NumPy arrays; scalars may be numbers.
+
+        `group` is the set of ranks that `AllReduce` spans: by default, all of them.
+        """
+        return Subgraph.runner(self.record, inputs, group, backend)
+
+    def inline(self, context: Context, *inputs: Node) -> list[Node]:
+        """The outputs that are not shapes, as nodes."""
+        typed = [Typed(node, self.record.dtype) for node in inputs]
+        outputs = instantiate(self.record, typed, context)
+        return [
+            value if has_gradient or not value.args else stop_gradient(value)
+            for (value, _), has_gradient in zip(outputs, self.record.have_gradient, strict=True)
+            if isinstance(value, Node)
+        ]
+
+
+def subgraph(name: str, dtype: Any, device: Any, nr_inputs: int) -> Callable[[Body], Subgraph]:
+    """Decorate `body(inputs, f, c)`, which returns `(outputs, outputs_have_grad)`.
+
+    `dtype` is that of constants. As in MegEngine there is a `device`, but the op runs wherever
+    its tensors are.
+    """
+    return lambda body: Subgraph(Record(str(name), dtype, nr_inputs, body))

@@ -1,0 +1,1 @@
+"""Where operations meet real tensors: allocation, streams, autograd and modules."""

@@ -1,0 +1,80 @@
+"""Operations on NumPy arrays, with ranks over MPI."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from mge_syncbn.codegen.abi import pack_arguments
+from mge_syncbn.comm import mpi
+from mge_syncbn.comm.protocol import Communicator
+from mge_syncbn.dsl.record import Record
+from mge_syncbn.frontends.subgraphs import communicates, is_number, specialise
+from mge_syncbn.ir.interpreter import Array
+from mge_syncbn.ir.types import Buffer, DType, Extent, Layout
+from mge_syncbn.runtime.cpu import default_cpu
+from mge_syncbn.runtime.kernel import Device, preferred_layout
+from mge_syncbn.runtime.operation import Operation, Step
+
+
+@dataclass(frozen=True)
+class Call:
+    """What the runs of an operation and of its derivatives share. bfloat16 travels as uint16."""
+
+    shape: tuple[int, ...]
+    layout: Layout
+    numbers: Sequence[float] = ()
+    group: Communicator[Array] | None = None
+    device: Device = field(default_factory=default_cpu)
+
+    def run(self, operation: Operation, operands: Sequence[Array]) -> list[Array]:
+        """All the slots of `operation`. Those that are not full-size are flat."""
+        dense = [self._dense(*pair) for pair in zip(operation.operands, operands, strict=True)]
+        return operation.run(dense, self._launch, self.group, self.shape[1])
+
+    def _dense(self, buffer: Buffer, array: Array) -> Array:
+        if buffer.extent is Extent.FULL and self.layout is Layout.CHANNELS_LAST:
+            return np.moveaxis(np.require(np.moveaxis(array, 1, -1), requirements="CA"), -1, 1)
+        return np.require(array, requirements="CA")
+
+    def _allocate(self, buffer: Buffer) -> Array:
+        dtype = "uint16" if buffer.dtype is DType.BFLOAT16 else buffer.dtype.value
+        batch, channels, *inner = self.shape
+        if buffer.extent is not Extent.FULL:
+            return np.empty(buffer.span.count(channels), dtype)
+        if self.layout is Layout.CHANNELS_LAST:
+            return np.moveaxis(np.empty((batch, *inner, channels), dtype), -1, 1)
+        return np.empty(self.shape, dtype)
+
+    def _launch(self, step: Step, slots: list[Array]) -> list[Array]:
+        assert step.segment is not None
+        kernel = step.kernel(self.device, self.layout)
+        outputs = [self._allocate(buffer) for buffer in step.segment.outputs + kernel.workspace]
+        addresses = [array.ctypes.data for array in [slots[k] for k in step.reads] + outputs]
+        ranks = self.group.size if self.group else 1
+        arguments = pack_arguments(
+            self.shape, ranks, self.device.workers, self.device.launcher, self.numbers
+        )
+        if status := kernel.entry(np.array(addresses, np.uint64).tobytes(), arguments, 0):
+            raise self.device.error(status)
+        return outputs
+
+
+def layout_of(array: Array) -> Layout:
+    is_last = np.moveaxis(array, 1, -1).flags.c_contiguous
+    return preferred_layout(array.shape, is_last and not array.flags.c_contiguous)
+
+
+def call_subgraph(record: Record, inputs: Sequence[Any], group: Any) -> tuple[Array, ...]:
+    group = (group or mpi.world()) if communicates(record) else None
+    described = tuple(None if is_number(a) else (a.shape, a.dtype, "cpu") for a in inputs)
+    special = specialise(record, described, bool(group and group.size > 1), (DType.BFLOAT16,))
+    results: list[Array] = []
+    if operation := special.operation:
+        arrays = [np.asarray(array) for array in inputs if not is_number(array)]
+        full = (array for array in arrays if array.shape == special.shape)
+        layout = next(map(layout_of, full), Layout.CHANNELS_LAST)
+        call = Call(special.shape, layout, [float(a) for a in inputs if is_number(a)], group)
+        results = call.run(operation, arrays)[operation.outputs]
+    return special.arrange(results, lambda sizes, dtype: np.array(sizes, dtype.value))

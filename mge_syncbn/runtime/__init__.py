@@ -1,0 +1,1 @@
+"""Compiling plans to machine code, and running them."""

@@ -1,0 +1,62 @@
+"""The CPU as a device: its kernels, and the OpenMP threads that run them."""
+
+import ctypes
+import functools
+import os
+from typing import NamedTuple
+
+from mge_syncbn.codegen.abi import ENTRY
+from mge_syncbn.codegen.cpu.program import generate
+from mge_syncbn.codegen.cpu.schedule import Host
+from mge_syncbn.comm.environment import local_rank_count
+from mge_syncbn.ir.graph import Graph
+from mge_syncbn.ir.types import Layout
+from mge_syncbn.passes.fuse import fuse
+from mge_syncbn.runtime import jit
+from mge_syncbn.runtime.kernel import Kernel
+
+
+@functools.cache
+def compile_for_host(segment: Graph, layout: Layout, host: Host) -> Kernel:
+    return Kernel(jit.load(generate(fuse(segment), layout, host), ENTRY))
+
+
+class Cpu(NamedTuple):
+    workers: int
+    launcher: int  # the address of GOMP_parallel
+    host: Host
+
+    def compile(self, segment: Graph, layout: Layout) -> Kernel:
+        return compile_for_host(segment, layout, self.host)
+
+    def error(self, status: int) -> Exception:
+        return MemoryError("no memory for a kernel's per-channel scratch space")
+
+
+@functools.cache
+def cpu(threads: int, openmp_library: str = "libgomp.so.1") -> Cpu:
+    """`openmp_library` is an OpenMP runtime, or a library that links to one."""
+    if threads == 1:
+        return Cpu(1, 0, jit.host())
+    launcher = ctypes.c_size_t.from_buffer(ctypes.CDLL(openmp_library).GOMP_parallel)
+    return Cpu(threads, launcher.value, jit.host())
+
+
+def thread_count() -> int:
+    setting = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    if not setting:
+        return max(1, len(os.sched_getaffinity(0)) // local_rank_count())
+    if not setting.isdecimal() or int(setting) < 1:
+        raise ValueError(f"OMP_NUM_THREADS must be a positive integer, not {setting!r}")
+    return int(setting)
+
+
+@functools.cache
+def _first_use() -> tuple[int, Cpu]:
+    return os.getpid(), cpu(thread_count())
+
+
+def default_cpu() -> Cpu:
+    owner, device = _first_use()
+    # A forked child has OpenMP's records of its parent's threads, and would wait for them forever.
+    return device if owner == os.getpid() else cpu(1)

@@ -1,0 +1,67 @@
+"""LLVM IR to code in this process."""
+
+import functools
+import mmap
+import threading
+from typing import Any
+
+from llvmlite import binding, ir
+
+from mge_syncbn.codegen.cpu.schedule import Host
+
+# LLVM's context is not thread-safe, and a module passes through several calls.
+compiling = threading.RLock()
+
+
+@functools.cache
+def _features() -> Any:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    return binding.get_host_cpu_features()
+
+
+@functools.cache
+def host() -> Host:
+    features = _features()
+    is_x86 = "sse2" in features
+    return Host(
+        vector_bytes=64 if features.get("avx512bw") else 32 if features.get("avx2") else 16,
+        native_half=features.get("f16c", not is_x86),
+        huge_pages=hasattr(mmap, "MADV_HUGEPAGE"),
+    )
+
+
+def host_machine() -> binding.TargetMachine:
+    features = _features().flatten()
+    target = binding.Target.from_triple(binding.get_process_triple())
+    return target.create_target_machine(binding.get_host_cpu_name(), features, opt=2, jit=True)
+
+
+def optimise(module: ir.Module | str, machine: binding.TargetMachine) -> binding.ModuleRef:
+    """Skeletons vectorise and unroll by themselves, so a few quick passes do."""
+    parsed = binding.parse_assembly(str(module))
+    parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
+    parsed.verify()
+    passes = binding.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.run(parsed, binding.create_pass_builder(machine, binding.PipelineTuningOptions()))
+    return parsed
+
+
+def assembly(module: ir.Module, machine: binding.TargetMachine) -> str:
+    with compiling:
+        return str(machine.emit_assembly(optimise(module, machine)))
+
+
+def load(module: ir.Module | str, symbol: str) -> int:
+    """The address of `symbol`. The code is never freed: a device's queue may still hold calls."""
+    with compiling:
+        machine = host_machine()
+        engine = binding.create_mcjit_compiler(optimise(module, machine), machine)
+        engine.finalize_object()
+        address: int = engine.get_function_address(symbol)
+        engine.detach()
+        return address
