@@ -55,15 +55,14 @@ def _run_script(command: list[str]) -> None:
     job.watch_neighbours()
 
     # Output goes to a pipe. Whole lines arrive at once, unmixed, and are not lost in an abort.
-    cast(io.TextIOWrapper, sys.stdout).reconfigure(line_buffering=True)
+    cast(io.TextIOWrapper, sys.stdout).reconfigure(line_buffering=True, write_through=False)
     sys.argv = command
     sys.path[0] = os.path.dirname(os.path.realpath(command[0]))
-    process = os.getpid()
     try:
         runpy.run_path(command[0], run_name="__main__")
     except SystemExit as stop:
         # The script's forked children exit through here too.
-        if stop.code not in (None, 0) and os.getpid() == process:
+        if stop.code not in (None, 0) and job.is_open:
             status = stop.code % 256 if isinstance(stop.code, int) else 1
             job.abort(f"rank {job.rank} called sys.exit({stop.code!r})", status or 1)
         raise

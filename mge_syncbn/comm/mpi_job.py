@@ -14,6 +14,7 @@ import faulthandler
 import functools
 import hashlib
 import os
+import signal
 import sys
 import threading
 import time
@@ -61,9 +62,12 @@ class Job:
         self._lock = threading.Lock()
         self._owner: int | None = os.getpid()
         self._neighbours: dict[int, int] = {}
-        self._report_exception = sys.excepthook
-        sys.excepthook = self._end_on_exception
         atexit.register(self._leave)
+
+    @property
+    def is_open(self) -> bool:
+        """False in a forked child, and once this rank has left."""
+        return self._owner == os.getpid() and not self._mpi.Is_finalized()
 
     def exchange(
         self,
@@ -73,7 +77,7 @@ class Job:
         incoming: NDArray[Any],
     ) -> None:
         """Send the bytes `outgoing[i]` to each other rank `peers[i]`, which fills `incoming[i]`."""
-        if self._owner != os.getpid():
+        if not self.is_open:
             raise RuntimeError(
                 f"{_read_label(label)} needs the other ranks, which a forked child of "
                 f"rank {self.rank} (or a rank that has left the job) cannot reach"
@@ -96,12 +100,7 @@ class Job:
 
     def abort(self, reason: str, status: int = 1) -> NoReturn:
         """End every rank."""
-        with contextlib.suppress(OSError, ValueError):
-            sys.stdout.flush()
-            sys.stderr.flush()
-        os.write(2, f"mge-syncbn: {reason}. Ending the job.\n".encode())
-        # The launcher drops output that it has not yet forwarded when the abort reaches it.
-        time.sleep(0.1)
+        _announce_end(reason)
         self._mpi.COMM_WORLD.Abort(status)
         os._exit(status)
 
@@ -167,15 +166,8 @@ class Job:
     def _fail(self, label: bytes, cause: str) -> NoReturn:
         self.abort(f"rank {self.rank} is in {_read_label(label)}, but {cause}")
 
-    def _end_on_exception(
-        self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
-    ) -> None:
-        self._report_exception(kind, error, trace)
-        if self._owner == os.getpid():
-            self.abort(f"rank {self.rank} raised {kind.__name__}")
-
     def _leave(self) -> None:
-        if self._owner != os.getpid() or self._mpi.Is_finalized():
+        if not self.is_open:
             return
         self._owner = None
         requests = []
@@ -186,6 +178,15 @@ class Job:
         # too, but at the cost of a core.
         while not self._mpi.Request.Testall(requests):
             time.sleep(_LONGEST_NAP)
+
+
+def _announce_end(reason: str) -> None:
+    with contextlib.suppress(OSError, ValueError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os.write(2, f"mge-syncbn: {reason}. Ending the job.\n".encode())
+    # The launcher drops output that it has not yet forwarded when the job ends.
+    time.sleep(0.1)
 
 
 def _name_ranks(ranks: Sequence[int]) -> str:
@@ -231,3 +232,23 @@ def _wait_for_every_rank_to_join() -> tuple[ModuleType, Intracomm]:
         ) from error
     finally:
         faulthandler.cancel_dump_traceback_later()
+
+
+def _end_the_job_on_uncaught_exceptions() -> None:
+    report, process = sys.excepthook, os.getpid()
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        report(kind, error, trace)
+        job = _join() if _join.cache_info().currsize else None
+        if job and job.is_open:
+            job.abort(f"rank {job.rank} raised {kind.__name__}")
+        if not job and os.getpid() == process:
+            # Until a rank has joined, mpiexec ignores its exit status, but not a fatal signal.
+            _announce_end(f"a rank raised {kind.__name__} before it joined")
+            signal.raise_signal(signal.SIGKILL)
+
+    sys.excepthook = hook
+
+
+if (environment.launched_rank_count() or 0) > 1:
+    _end_the_job_on_uncaught_exceptions()

@@ -124,7 +124,7 @@ def ask_for_the_world(prelude, **variables):
     code = f"{prelude}\nfrom mge_syncbn.comm.mpi import world\nworld()"
     env = os.environ | {"UCX_TLS": "self,sm", "FI_TCP_IFACE": "lo"} | variables
     finished = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
-    assert finished.returncode == 1
+    assert finished.returncode != 0
     return finished.stderr
 
 

@@ -100,9 +100,20 @@ def fail_while_the_others_are_busy():
     stall()
 
 
-def test_an_exception_ends_ranks_that_never_communicate():
-    error = failure_of(3, fail_while_the_others_are_busy, plain_mpiexec=True)
+@pytest.mark.parametrize("plain_mpiexec", [False, True])
+def test_an_exception_ends_ranks_that_never_communicate(plain_mpiexec):
+    error = failure_of(3, fail_while_the_others_are_busy, plain_mpiexec=plain_mpiexec)
     assert "rank 1 raised ArithmeticError" in error
+
+
+def fail_before_joining():
+    if os.environ["PMI_RANK"] == "1":
+        raise_error()
+    gather()
+
+
+def test_an_exception_before_the_first_exchange_ends_the_job():
+    assert "the loss is not finite" in failure_of(2, fail_before_joining, plain_mpiexec=True)
 
 
 def never_join():
