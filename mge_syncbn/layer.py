@@ -65,11 +65,11 @@ def _number(name: str, value: object, low: float, high: float, wanted: str) -> f
 
 
 def check_options(options: Options) -> Options:
-    """The same options with one spelling each, and momentum as the weight of the old value."""
+    """The same options with one spelling each, and momentum as the weight of the new batch."""
     momentum, stats_mode = options.momentum, options.stats_mode
     if momentum is not None:
         momentum = _number("momentum", momentum, 0, 1, "between 0 and 1")
-        momentum = 1 - momentum if options.momentum_weighs_new else momentum
+        momentum = momentum if options.momentum_weighs_new else 1 - momentum
     name = "identity" if options.activation is None else options.activation
     name = choice("activation", name, ACTIVATIONS)
     activation, param = ACTIVATIONS[name], options.activation_param
@@ -82,13 +82,21 @@ def check_options(options: Options) -> Options:
         )
     return options._replace(
         momentum=momentum,
-        momentum_weighs_new=False,
+        momentum_weighs_new=True,
         eps=_number("eps", options.eps, 0, math.inf, "finite and not negative"),
         eps_mode=choice("eps_mode", options.eps_mode, ("additive", "max")),
         activation=name,
         activation_param=param,
         stats_mode=None if stats_mode is None else choice("stats_mode", stats_mode, ("", "N")),
     )
+
+
+def describe_extras(options: Options) -> str:
+    """The settings that a stock layer lacks, for a module's repr."""
+    extras = ("eps_mode", "activation", "activation_param", "stats_mode")
+    values = {name: getattr(options, name) for name in extras}
+    defaults = Options._field_defaults
+    return "".join(f", {k}={value!r}" for k, value in values.items() if value != defaults[k])
 
 
 def _check_tensor(role: str, tensor: Description, x: Description) -> Buffer:
@@ -104,6 +112,8 @@ def _check_tensor(role: str, tensor: Description, x: Description) -> Buffer:
         raise ValueError(f"{role} is on device {device}, but the input is on {x[2]}")
     if extent is Extent.FULL and shape != x_shape:
         raise ValueError(f"{role} has shape {shape}, but the input has shape {x_shape}")
+    if extent is Extent.FULL and dtype != x[1]:
+        raise TypeError(f"{role} has dtype {dtype}, but the input has dtype {x[1]}")
     if extent is Extent.SCALAR and math.prod(shape) != 1:
         raise ValueError(f"{role} must hold one value, but has shape {shape}")
     if extent is Extent.CHANNEL and not math.prod(shape) == max(shape, default=1) == x_shape[1]:
@@ -153,9 +163,9 @@ def prepare(
     if options.is_invertible and "residual" in buffers:
         raise ValueError("in-place ABN takes no residual: its output could not be inverted")
     is_cumulative = options.momentum is None and "momentum" not in buffers
-    if is_cumulative and options.training and "count" not in buffers:
-        if buffers.keys() & {"running_mean", "running_var"}:
-            raise TypeError("momentum must be a number, not None")
+    updates = options.training and buffers.keys() & {"running_mean", "running_var"}
+    if is_cumulative and updates and "count" not in buffers:
+        raise TypeError("momentum must be a number, not None")
 
     weightings = {None: Weighting.VALUES, "": Weighting.EQUAL, "N": Weighting.BATCH}
     is_wide = any(b.dtype is DType.FLOAT64 and b.extent is Extent.FULL for b in buffers.values())

@@ -32,6 +32,7 @@ from mge_syncbn.runtime.operation import Recovery
 # A variance below this fraction of the squared mean is rounding noise from the float64 sums.
 VARIANCE_NOISE = 2.0**-49
 
+# Momentum is the weight of the new batch: a small number survives float32 better than 0.9999.
 EPS, MOMENTUM, ACTIVATION_PARAM = (runtime_scalar("number", index) for index in range(3))
 
 
@@ -141,7 +142,9 @@ def _local_sums(
     if variant.origin is Origin.SAMPLE:
         origin = make("sample", x, attr=SAMPLE_POSITIONS[0])
     else:
-        origin = stop_gradient(make("sum", x) / maximum(SIZE, 1))
+        # The second term mends the first one's float32 rounding, which a constant channel shows.
+        rough = make("sum", x) / maximum(SIZE, 1)
+        origin = stop_gradient(rough + make("sum", x - rough) / maximum(SIZE, 1))
     size, x1s, x2s = _weighted_sums(stage0, x - origin, variant, context)
     if not context.is_synchronized:
         return origin, origin, [size, x1s, x2s]
@@ -158,17 +161,17 @@ def _running_updates(
         return Buffer(f"new_{role}", buffers[role].dtype, buffers[role].extent)
 
     stores = []
-    keep = read(buffers["momentum"]) if "momentum" in buffers else MOMENTUM
+    momentum = 1 - read(buffers["momentum"]) if "momentum" in buffers else MOMENTUM
     if "count" in buffers:
         count = read(buffers["count"]) + minimum(size, 1)
-        keep = 1 - 1 / count if variant.is_cumulative else keep
+        momentum = 1 / count if variant.is_cumulative else momentum
         stores.append(write(updated("count"), count))
 
     # Too few values give 0 / 0 or 0 * inf here, so one rule covers them and overflows alike.
     lost = 1 if variant.weighting is Weighting.VALUES else 0
     batch = {"running_mean": mean, "running_var": var * (size / maximum(size - lost, 0))}
     old = {role: read(buffers[role]) for role in batch if role in buffers}
-    new = {role: old[role] * keep + batch[role] * (1 - keep) for role in old}
+    new = {role: old[role] * (1 - momentum) + batch[role] * momentum for role in old}
     checked = [
         rounded(new[role], buffers[role].dtype) if role in new else batch[role] for role in batch
     ]

@@ -269,7 +269,7 @@ class Code:
             self.builder.ret(value.raw)
 
     def when(self, condition: Value) -> AbstractContextManager[Any]:
-        return self.builder.if_then(condition.raw)  # type: ignore[no-any-return]
+        return self.builder.if_then(condition.raw)
 
     @contextmanager
     def repeat(self, condition: Callable[[], Value]) -> Iterator[None]:

@@ -76,5 +76,6 @@ def call_subgraph(record: Record, inputs: Sequence[Any], group: Any) -> tuple[Ar
         full = (array for array in arrays if array.shape == special.shape)
         layout = next(map(layout_of, full), Layout.CHANNELS_LAST)
         call = Call(special.shape, layout, [float(a) for a in inputs if is_number(a)], group)
-        results = call.run(operation, arrays)[operation.outputs]
+        flat = call.run(operation, arrays)[operation.outputs]
+        results = list(map(np.reshape, flat, special.result_shapes))
     return special.arrange(results, lambda sizes, dtype: np.array(sizes, dtype.value))

@@ -26,12 +26,16 @@ class Specialised(NamedTuple):
     # that is itself the output, with its dtype.
     outputs: tuple[tuple[tuple[int, ...], DType | None], ...]
 
+    @property
+    def result_shapes(self) -> list[tuple[int, ...]]:
+        return [shape for shape, dtype in self.outputs if dtype is None]
+
     def arrange(
         self, results: Sequence[Any], constant: Callable[[tuple[int, ...], DType], Any]
     ) -> tuple[Any, ...]:
         remaining = iter(results)
         return tuple(
-            next(remaining).reshape(shape) if dtype is None else constant(shape, dtype)
+            next(remaining) if dtype is None else constant(shape, dtype)
             for shape, dtype in self.outputs
         )
 

@@ -18,9 +18,15 @@ from mge_syncbn.passes.simplify import RULES, simplify
 from mge_syncbn.runtime.kernel import Device, Kernel
 
 Tensor = TypeVar("Tensor")
+Shape = tuple[int, ...]
 Mask = tuple[bool, ...]
 # Values of a graph, each with an expression that gets it back from the graph's outputs.
 Recovery = tuple[tuple[Node, Node], ...]
+
+NO_HIGHER_ORDER = (
+    "in-place ABN has no second-order gradients, because it does not keep its input: "
+    "use SyncBatchNorm with an activation"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,6 +123,17 @@ class Operation:
             return self._derivatives[wanted, given]
         except KeyError:
             return self._derivatives.setdefault((wanted, given), self._differentiate(wanted, given))
+
+    def backward_shapes(
+        self, derivative: Derivative, shapes: Sequence[Shape | None], channels: int
+    ) -> tuple[Shape | None, ...]:
+        """The shapes of a derivative's operands and outputs, from those of this call's slots."""
+        slots = (*derivative.kept, *(self.outputs.start + k for k in derivative.cotangents))
+        gradients = (
+            (channels,) if self.operands[k].extent is Extent.SCALAR else shapes[k]
+            for k in derivative.gradients
+        )
+        return (*(shapes[slot] for slot in slots), *gradients)
 
     def _differentiate(self, wanted: Mask, given: Mask) -> Derivative | None:
         graph, prefix = self.graph, f"d{self.order + 1}_" if self.order else "d"

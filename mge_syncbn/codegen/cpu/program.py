@@ -13,6 +13,7 @@ from mge_syncbn.codegen.cpu.schedule import Host, Schedule, choose_schedule, til
 from mge_syncbn.codegen.cpu.sweeps import ColumnSweep, RowSweep
 from mge_syncbn.codegen.cpu.task import Task, operand_rows
 from mge_syncbn.codegen.frame import Frame
+from mge_syncbn.ir.nodes import Node
 from mge_syncbn.ir.types import DType, Extent, Layout
 from mge_syncbn.passes.fuse import Fused, Sweep
 
@@ -144,7 +145,8 @@ class Program:
             for index, is_sweep in enumerate(self.stages.values()):
                 run(index, *((schedule.parts, schedule.threads) if is_sweep else (one, one)))
         code.call("free", VOID, scratch)
-        values = frame.channel_values(code.index(0), 1, {}.__getitem__)
+        no_sums: dict[Node, Value] = {}
+        values = frame.channel_values(code.index(0), 1, no_sums.__getitem__)
         frame.store_small(self.fused.scalar_stores, code.index(0), values)
         code.ret(code.constant(I32, 0))
 

@@ -1,0 +1,88 @@
+"""Compiled segments as MegEngine ops. bridge.cpp is the other half."""
+
+import ctypes
+import functools
+import math
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from megengine import Tensor
+from megengine.core._imperative_rt.core2 import apply
+from megengine.core.ops.custom import _make_custom_op
+
+from mge_syncbn.frontends.megengine.build import bridge_library
+from mge_syncbn.frontends.megengine.site import Launcher, Site
+from mge_syncbn.ir.types import MAX_NDIM, Buffer, DType, Extent
+from mge_syncbn.runtime.kernel import Device
+from mge_syncbn.runtime.operation import Shape, Step
+
+DTYPES = [DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16, DType.INT32]
+FULL_SIZE = -1
+
+
+@dataclass(frozen=True)
+class Form:
+    dtype: DType
+    shape: Shape | None  # None for a full-size tensor
+
+    @property
+    def words(self) -> tuple[int, ...]:
+        ndim, sizes = (FULL_SIZE, ()) if self.shape is None else (len(self.shape), self.shape)
+        return (DTYPES.index(self.dtype), ndim, *sizes, *[0] * (MAX_NDIM - len(sizes)))
+
+
+def _form(buffer: Buffer, site: Site, shape: Shape | None = None) -> Form:
+    if buffer.extent is Extent.FULL:
+        return Form(buffer.dtype, None)
+    count = buffer.span.count(site.channels) * (site.ranks if buffer.gathered else 1)
+    if buffer.pack:  # MegEngine has no float64, but its bits survive in int32
+        return Form(DType.INT32, (count * buffer.dtype.bytes // 4,))
+    assert shape is None or math.prod(shape) == count
+    return Form(buffer.dtype, shape or (count,))
+
+
+@functools.cache
+def _op_name(inputs: tuple[DType, ...], outputs: tuple[DType, ...]) -> str:
+    codes = ("".join(str(DTYPES.index(dtype)) for dtype in side) for side in (inputs, outputs))
+    name, dtypes = "MgeSyncBn_" + "_".join(codes), [d.value.encode() for d in inputs + outputs]
+    library = bridge_library()
+    assert library is not None
+    names = (ctypes.c_char_p * len(dtypes))(*dtypes)
+    library.define_op(name.encode(), names, len(inputs), len(outputs))
+    return name
+
+
+@functools.cache
+def _resident(words: tuple[int, ...]) -> int:
+    """The address of a copy of `words` that is never freed: queues and traces point at it."""
+    array = (ctypes.c_int64 * len(words))(*words)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(array))
+    return ctypes.addressof(array)
+
+
+def launcher(step: Step, site: Site, shapes: Sequence[Shape | None], device: Device) -> Launcher:
+    """`shapes` are those wanted for the segment's small outputs, where it matters."""
+    segment, kernel = step.segment, step.kernel(device, site.layout)
+    assert segment is not None
+    inputs = [_form(buffer, site) for buffer in segment.inputs]
+    needs_shape = all(form.shape for form in inputs)
+    inputs += [Form(site.dtype, None)] * needs_shape
+    outputs = [_form(b, site, shape) for b, shape in zip(segment.outputs, shapes, strict=True)]
+    outputs += [_form(buffer, site) for buffer in kernel.workspace]
+
+    source = [form.shape for form in inputs].index(None)
+    # Only NHWC tensors move their channel axis; one value per row is channels-last as it stands.
+    header = (kernel.address, len(segment.inputs), source, site.channels, site.is_nhwc)
+    forms = (word for form in inputs + outputs for word in form.words)
+    call = _resident((*header, site.ranks, device.workers, device.launcher, *forms))
+    count = len(site.numbers)
+    numbers = struct.unpack(f"{count}q", struct.pack(f"{count}d", *site.numbers))
+    name = _op_name(*(tuple(form.dtype for form in side) for side in (inputs, outputs)))
+    op: Any = _make_custom_op(name, {"call": [call, *numbers]})
+
+    def launch(tensors: list[Tensor], like: Tensor) -> Sequence[Tensor]:
+        return apply(op, *tensors, like) if needs_shape else apply(op, *tensors)
+
+    return launch

@@ -1,0 +1,75 @@
+"""The layer on MegEngine tensors."""
+
+from functools import lru_cache
+from typing import Any
+
+from megengine import Tensor
+from megengine.core.tensor import amp
+
+from mge_syncbn.comm.megengine import AnyGroup, communicator
+from mge_syncbn.frontends.megengine.call import Call
+from mge_syncbn.frontends.megengine.placement import from_site, place, to_site
+from mge_syncbn.frontends.megengine.routes import EAGER, current_mode, device_for
+from mge_syncbn.frontends.megengine.tensors import describe, format_of
+from mge_syncbn.layer import Description, Options, Prepared, prepare
+
+ALONE: Any = object()  # the group of a layer whose statistics are local
+
+
+@lru_cache(maxsize=1024)
+def _prepare(
+    tensors: tuple[Description | None, ...],
+    options: Options,
+    ranks: int,
+    backend: str,
+    mode: str,
+    is_nhwc: bool,
+) -> tuple[Prepared, Call]:
+    x = tensors[0]
+    assert x is not None
+    device = device_for(x[2], backend, mode)
+    prepared = prepare(tensors, options, ranks > 1, has_float64=device is not None)
+    shapes = [tensor[0] for tensor in tensors if tensor is not None]
+    shapes += [x[0], *(shapes[operand] for operand in prepared.updated)]
+    call = place(prepared.operation, x, shapes, prepared.numbers, ranks, device, mode, is_nhwc)
+    return prepared, call
+
+
+def normalize(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    options: Options,
+    group: AnyGroup,
+    backend: str,
+) -> Tensor:
+    mode, momentum = current_mode(), None
+    if isinstance(options.momentum, Tensor):
+        # Outside a trace its value is known, and can be checked like any number's.
+        known = mode is EAGER and options.momentum.size == 1
+        momentum = None if known else options.momentum
+        options = options._replace(momentum=options.momentum.item() if known else None)
+    if amp._enabled and residual is not None:
+        residual = residual.astype(x.dtype)
+
+    tensors = (x, residual, weight, bias, running_mean, running_var, momentum)
+    described = (describe(x), *[None if t is None else describe(t) for t in tensors[1:]])
+    peers = communicator(group) if options.training and group is not ALONE else None
+    is_nhwc = format_of(x) == "nhwc"
+    prepared, call = _prepare(
+        described, options, peers.size if peers else 1, backend, mode, is_nhwc
+    )
+
+    originals = [tensors[role] for role in prepared.operands]
+    operands = to_site(call, originals)
+    y, *statistics = call(operands, operands[0], peers)
+    for index, new in zip(prepared.updated, statistics, strict=True):
+        old = originals[index]
+        if operands[index] is not old:
+            new.format = old.format
+        old._reset(new)
+    y = from_site(call, y) if is_nhwc else y
+    return y.astype(amp._get_amp_low_prec_dtype()) if amp._enabled else y

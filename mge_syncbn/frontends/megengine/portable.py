@@ -1,0 +1,181 @@
+"""Segments lowered to MegEngine's own ops, for wherever our kernels cannot go. All in float32."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from megengine import Tensor
+from megengine.core._imperative_rt import CompNode
+from megengine.core._imperative_rt.core2 import Const, apply
+from megengine.core._imperative_rt.ops import SubgraphBuilder
+from megengine.core.ops import builtin
+
+from mge_syncbn.frontends.megengine.site import Launcher, Site
+from mge_syncbn.frontends.megengine.tensors import FLOAT32, engine_dtype
+from mge_syncbn.ir.graph import Graph
+from mge_syncbn.ir.interpreter import convert
+from mge_syncbn.ir.nodes import Node
+from mge_syncbn.ir.types import Buffer, DType, Extent
+from mge_syncbn.runtime.operation import Shape, Step
+
+Var = Any  # the builder's handle for a value
+
+MODES = {
+    "neg": "negate",
+    "div": "true_div",
+    **{op: op for op in ["abs", "floor", "exp", "expm1", "log", "log1p", "sigmoid", "add", "sub", "mul", "pow"]},
+}
+
+
+class Lowering:
+    """Values other than plain scalars have the full rank, so that MegEngine broadcasts them.
+
+    A gathered value has one row per rank along its first axis. Conditions are 0 and 1.
+    """
+
+    def __init__(self, segment: Graph, site: Site, shapes: Sequence[Shape | None]) -> None:
+        self.site, self.comp_node = site, CompNode(site.comp_node)
+        self.builder = SubgraphBuilder("MgeSyncBn")
+        self.memory = {buffer: self.builder.input() for buffer in segment.inputs}
+        self.like = self.builder.input()
+        self.numbers = [self.builder.input() for _ in site.numbers]
+        self.stored = {store.place.buffer: store.value for store in segment.stores}
+        self.values: dict[Node, Var] = {}
+        for node in segment.nodes:
+            self.values[node] = self._lower(node, *(self.values[arg] for arg in node.args))
+
+        outputs = []
+        for buffer, shape in zip(segment.outputs, shapes, strict=True):
+            parts = [self.values[s.value] for s in segment.stores if s.place.buffer == buffer]
+            outputs.append(self._output(buffer, parts, shape))
+        self.builder.outputs(outputs)
+        self.builder.outputs_has_grad([False] * len(outputs))
+
+    def _apply(self, op: object, *args: Var) -> Var:
+        return self.builder.apply(op, args, 1)[0]
+
+    def _elementwise(self, mode: str, *args: Var) -> Var:
+        return self._apply(builtin.Elemwise(mode=mode), *args)
+
+    def _constant(self, value: object, dtype: str = "float32") -> Var:
+        return self.builder.apply_const(value, dtype, self.comp_node)
+
+    def _cast(self, value: Var, dtype: DType) -> Var:
+        return self._apply(builtin.TypeCvt(dtype=engine_dtype(dtype)), value)
+
+    def _reshape(self, value: Var, shape: Shape) -> Var:
+        return self._apply(builtin.Reshape(), value, self._constant(shape, "int32"))
+
+    def _small_shape(self, extent: Extent, rows: int = 1) -> Shape:
+        width = self.site.channels if extent is Extent.CHANNEL else 1
+        return (rows, width) + (1,) * (self.site.ndim - 2)
+
+    def _sum_axis(self, value: Var, axis: int, mode: str = "sum") -> Var:
+        return self._apply(builtin.Reduce(mode=mode, axis=axis, keepdim=True), value)
+
+    def _channel_sum(self, value: Var, mode: str) -> Var:
+        """One axis at a time, because MegEngine's reduction to a target shape has a race.
+
+        Only along the innermost axis does it add in pairs, so the batch axis is moved there.
+        """
+        for axis in range(self.site.ndim - 1, 1, -1):
+            value, mode = self._sum_axis(value, axis, mode), "sum"
+        swap = builtin.Dimshuffle([1, 0, *range(2, self.site.ndim)])
+        return self._apply(swap, self._sum_axis(self._apply(swap, value), 1, mode))
+
+    def _dim(self, axis: int) -> Var:
+        return self._cast(self._apply(builtin.GetVarShape(axis=axis), self.like), DType.FLOAT32)
+
+    def _select(self, condition: Var, if_true: Var, if_false: Var) -> Var:
+        opposite = self._elementwise("sub", self._constant(1), condition)
+        halves = zip((condition, opposite), (if_true, if_false), strict=True)
+        return self._elementwise("add", *(self._elementwise("switch_gt0", *h) for h in halves))
+
+    def _load(self, node: Node) -> Var:
+        buffer, channels = node.attr.buffer, self.site.channels
+        if buffer not in self.memory:
+            return self.values[self.stored[buffer]]
+        value = self.memory[buffer]
+        if buffer.dtype not in FLOAT32:
+            value = self._cast(value, DType.FLOAT32)
+        if node.is_full:
+            return value
+        shape = self._small_shape(node.extent, self.site.ranks if buffer.gathered else 1)
+        if buffer.pack:
+            start = node.attr.offset.count(channels)
+            bounds = (self._constant(bound, "int32") for bound in (start, start + shape[1]))
+            rows = self._reshape(value, (shape[0], buffer.span.count(channels)))
+            value = self._apply(
+                builtin.Subtensor(items=[(1, True, True, False, False)]), rows, *bounds
+            )
+        return self._reshape(value, shape)
+
+    def _lower(self, node: Node, *args: Var) -> Var:
+        match node.op:
+            case "load":
+                return self._load(node)
+            case "const":
+                return self._constant(convert(node.attr, DType.FLOAT32))
+            case "number":
+                return self.numbers[node.attr]
+            case "dim":
+                return self._dim(node.attr)
+            case "size":
+                size = self._dim(0)
+                for axis in range(2, self.site.ndim):
+                    size = self._elementwise("mul", size, self._dim(axis))
+                return size
+            case "cast" if node.dtype not in FLOAT32:
+                return self._cast(self._cast(*args, node.dtype), DType.FLOAT32)
+            case "cast" | "stop_gradient":
+                return args[0]
+            case "broadcast" if node.is_full:
+                shape = self._apply(builtin.GetVarShape(), self.like)
+                return self._apply(builtin.Broadcast(), *args, shape)
+            case "broadcast":
+                ones = self._constant(convert([1] * self.site.channels, DType.FLOAT32))
+                return self._elementwise(
+                    "mul", *args, self._reshape(ones, self._small_shape(node.extent))
+                )
+            case "sum" | "sum_sqr":
+                return self._channel_sum(args[0], node.op)
+            case "sum_ranks":
+                return self._sum_axis(args[0], 0)
+            case "sqrt":
+                return self._elementwise("pow", *args, self._constant(0.5))
+            case "gt":
+                return self._elementwise("lt", *reversed(args))
+            case "select":
+                return self._select(*args)
+            case "max" | "min":
+                return self._extremum(node, *args)
+            case _:
+                return self._elementwise(MODES[node.op], *args)
+
+    def _extremum(self, node: Node, a: Var, b: Var) -> Var:
+        """MegEngine's max and min give their second operand when either is NaN."""
+        if any(arg.op == "const" and not math.isnan(arg.attr) for arg in node.args):
+            return self._elementwise(node.op, *((a, b) if node.args[0].op == "const" else (b, a)))
+        return self._select(self._elementwise("eq", a, a), self._elementwise(node.op, a, b), a)
+
+    def _output(self, buffer: Buffer, parts: list[Var], shape: Shape | None) -> Var:
+        if buffer.pack:
+            flatten = (builtin.Reshape(axis=0), self._constant([-1], "int32"))
+            flat = [self._apply(flatten[0], part, flatten[1]) for part in parts]
+            return self._apply(builtin.Concat(axis=0, comp_node=self.comp_node), *flat)
+        value = parts[0] if buffer.dtype in FLOAT32 else self._cast(parts[0], buffer.dtype)
+        if buffer.extent is Extent.FULL:
+            return value
+        return self._reshape(value, shape or (buffer.span.count(self.site.channels),))
+
+
+def launcher(step: Step, site: Site, shapes: Sequence[Shape | None]) -> Launcher:
+    assert step.segment is not None
+    make_op: Callable[[], object] = Lowering(step.segment, site, shapes).builder.get
+    op, comp_node = make_op(), CompNode(site.comp_node)
+
+    def launch(tensors: list[Tensor], like: Tensor) -> Sequence[Tensor]:
+        numbers = [Const(number, "float32", comp_node) for number in site.numbers]
+        return apply(op, *tensors, like, *numbers)
+
+    return launch

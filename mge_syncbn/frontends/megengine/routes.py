@@ -1,0 +1,44 @@
+"""Choose between our kernels and the portable route, from the device and MegEngine's mode."""
+
+import functools
+
+from megengine.core._imperative_rt import CompNode
+from megengine.core._imperative_rt.core2 import get_option
+from megengine.jit import tracing
+
+from mge_syncbn.frontends.megengine.build import bridge_library
+from mge_syncbn.layer import choice
+from mge_syncbn.runtime.cpu import default_cpu
+from mge_syncbn.runtime.kernel import Device
+
+BACKENDS = ("auto", "portable")
+EAGER, TRACED, EXPORTED = "eager", "traced", "exported"
+
+
+def current_mode() -> str:
+    """Whether ops run now, are recorded to run in this process, or may leave it."""
+    if get_option("enable_dtr_auto_drop"):
+        raise RuntimeError(
+            "mge-syncbn does not work under DTR, whose recomputation would repeat a collective "
+            "on one rank only: call megengine.dtr.disable()"
+        )
+    trace = tracing.active_trace
+    if trace is None or not tracing.is_tracing():
+        return EAGER
+    # A dump would hold the address of a kernel, and other compilers cannot read our ops.
+    return EXPORTED if trace._capture_as_const or trace.third_party_backend else TRACED
+
+
+@functools.cache
+def device_for(comp_node: str, backend: str, mode: str) -> Device | None:
+    """Where kernels for `comp_node` run, or None for the portable route."""
+    kind, ordinal, _ = CompNode(comp_node).physical_locator
+    if choice("backend", backend, BACKENDS) == "portable" or mode == EXPORTED:
+        return None
+    if kind not in ("cpu", "multithread", "gpu") or bridge_library() is None:
+        return None
+    if kind != "gpu":
+        return default_cpu()
+    from mge_syncbn.runtime.cuda import cuda
+
+    return cuda(ordinal)

@@ -1,0 +1,24 @@
+"""What a MegEngine call's segments are specialised on. Batch and image sizes are not among it."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from megengine import Tensor
+
+from mge_syncbn.ir.types import DType, Layout
+from mge_syncbn.runtime.kernel import Device
+
+# Runs a segment on its inputs. The second argument is any tensor of the full shape.
+Launcher = Callable[[list[Tensor], Tensor], Sequence[Tensor]]
+
+
+class Site(NamedTuple):
+    comp_node: str
+    device: Device | None  # None on the portable route
+    dtype: DType  # of the tensor that gives the full shape
+    ndim: int
+    channels: int
+    layout: Layout
+    is_nhwc: bool  # full-size tensors come transposed, with their channel axis last
+    ranks: int
+    numbers: tuple[float, ...]

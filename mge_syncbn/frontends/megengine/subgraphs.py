@@ -1,0 +1,54 @@
+"""Users' subgraphs on MegEngine tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from megengine import Tensor
+
+from mge_syncbn.comm.megengine import AnyGroup, communicator
+from mge_syncbn.dsl.record import Record
+from mge_syncbn.frontends.megengine.placement import from_site, place, to_site
+from mge_syncbn.frontends.megengine.routes import current_mode, device_for
+from mge_syncbn.frontends.megengine.tensors import ABSENT_DTYPES, describe, engine_dtype, format_of
+from mge_syncbn.frontends.subgraphs import communicates, is_number, specialise
+from mge_syncbn.ir.types import DType, Extent
+
+
+def call_subgraph(
+    record: Record, inputs: Sequence[Any], group: AnyGroup, backend: str
+) -> tuple[Tensor, ...]:
+    mode = current_mode()
+    peers = communicator(group) if communicates(record) else None
+    described = tuple(None if is_number(value) else describe(value) for value in inputs)
+    special = specialise(record, described, peers is not None, ABSENT_DTYPES)
+    tensors = [value for value in inputs if not is_number(value)]
+    descriptions = [description for description in described if description]
+    comp_node = descriptions[0][2]
+
+    def constant(sizes: tuple[int, ...], dtype: DType) -> Tensor:
+        return Tensor(sizes, dtype=engine_dtype(dtype), device=tensors[0].device)
+
+    operation = special.operation
+    if operation is None:
+        return special.arrange([], constant)
+    extents = [buffer.extent for buffer in operation.operands]
+    largest = extents.index(max(extents))
+    has_full = extents[largest] is Extent.FULL
+    is_nhwc = has_full and format_of(tensors[largest]) == "nhwc"
+    call = place(
+        operation,
+        (special.shape, tensors[largest].dtype, comp_node),
+        [shape for shape, _, _ in descriptions] + special.result_shapes,
+        tuple(float(value) for value in inputs if is_number(value)),
+        peers.size if peers else 1,
+        device_for(comp_node, backend, mode),
+        mode,
+        is_nhwc,
+    )
+    operands = to_site(call, tensors)
+    like = operands[largest] if has_full else operands[largest].reshape(special.shape)
+    results = [
+        from_site(call, result) if is_nhwc and buffer.extent is Extent.FULL else result
+        for buffer, result in zip(operation.graph.outputs, call(operands, like, peers), strict=True)
+    ]
+    return special.arrange(results, constant)

@@ -1,0 +1,35 @@
+"""MegEngine's tensors, as the rest of the package needs to see them."""
+
+from typing import Any
+
+from megengine import Tensor
+from megengine.core._imperative_rt import bfloat16
+from megengine.core._imperative_rt.core2 import Tensor as RawTensor
+
+from mge_syncbn.ir.types import DType
+from mge_syncbn.layer import Description
+
+FLOAT32 = (DType.FLOAT32, DType.FLOAT64)  # MegEngine has no float64
+ABSENT_DTYPES = (DType.FLOAT64, DType.INT64)
+
+# The base class's accessors skip Python wrappers that cost more than small kernels do.
+_shape, _dtype, _device = (
+    getattr(RawTensor, name).__get__ for name in ("shape", "dtype", "device")
+)
+format_of = RawTensor.format
+
+
+def describe(tensor: Tensor) -> Description:
+    """Reading the shape also waits for one that depends on data, which a custom op would not."""
+    if not isinstance(tensor, RawTensor):
+        raise TypeError(f"expected a MegEngine Tensor, not {type(tensor).__name__}")
+    return _shape(tensor), _dtype(tensor), _device(tensor).logical_name
+
+
+def engine_dtype(dtype: DType) -> Any:
+    return bfloat16 if dtype is DType.BFLOAT16 else dtype.value
+
+
+def snapshot(tensor: Tensor) -> Tensor:
+    """The value as it is now. `+=` and optimizers rebind the Python object."""
+    return Tensor.__new__(Tensor, tensor)

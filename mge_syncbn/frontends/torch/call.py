@@ -1,0 +1,150 @@
+"""Run an operation on PyTorch tensors, with its gradients of every order."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mge_syncbn.codegen.abi import pack_arguments
+from mge_syncbn.comm.protocol import Communicator
+from mge_syncbn.frontends.torch.site import Site
+from mge_syncbn.ir.types import Buffer, Extent
+from mge_syncbn.runtime.operation import NO_HIGHER_ORDER, Derivative, Operation, Shape, Step
+
+Group = Communicator[Tensor] | None
+
+
+class _Launch(NamedTuple):
+    entry: Callable[[bytes, bytes, int], int]
+    pack_addresses: Callable[..., bytes]
+    outputs: list[tuple[int, Callable[[], Tensor]]]  # each slot, and how to allocate it
+    workspace: list[Callable[[], Tensor]]
+
+
+class Call:
+    """An operation at a site. `shapes` are those of its operands and outputs; packs have None."""
+
+    def __init__(self, operation: Operation, site: Site, shapes: Sequence[Shape | None]) -> None:
+        self.operation, self.site = operation, site
+        self.shapes = [*shapes, *[None] * (len(operation.slots) - len(shapes))]
+        self._is_full = [buffer.extent is Extent.FULL for buffer in operation.operands]
+        device = site.device
+        self._arguments = pack_arguments(
+            site.shape, site.ranks, device.workers, device.launcher, site.numbers
+        )
+        self._launches = {step: self._prepare(step) for step in operation.steps if step.segment}
+        self._backward_calls: dict[Derivative, Call] = {}
+
+    def _allocator(self, buffer: Buffer, shape: Shape | None = None) -> Callable[[], Tensor]:
+        site = self.site
+        options = {"dtype": getattr(torch, buffer.dtype.value), "device": site.torch_device}
+        if buffer.extent is Extent.FULL:
+            return partial(torch.empty_strided, site.shape, site.strides, **options)
+        flat = (buffer.span.count(site.shape[1]),)
+        return partial(torch.empty, flat if shape is None else shape, **options)
+
+    def _prepare(self, step: Step) -> _Launch:
+        kernel, slots = step.kernel(self.site.device, self.site.layout), self.operation.slots
+        count = len(step.reads) + len(step.writes) + len(kernel.workspace)
+        return _Launch(
+            kernel.entry,
+            struct.Struct(f"{count}P").pack,
+            [(slot, self._allocator(slots[slot], self.shapes[slot])) for slot in step.writes],
+            [self._allocator(buffer) for buffer in kernel.workspace],
+        )
+
+    def _launch(self, step: Step, slots: list[Any]) -> list[Tensor]:
+        entry, pack_addresses, outputs, workspace = self._launches[step]
+        results = [allocate() if slots[k] is None else slots[k] for k, allocate in outputs]
+        results += [allocate() for allocate in workspace]
+        addresses = pack_addresses(*map(Tensor.data_ptr, [slots[k] for k in step.reads] + results))
+        if status := entry(addresses, self._arguments, self.site.stream()):
+            raise self.site.device.error(status)
+        return results
+
+    def run(
+        self, operands: Sequence[Tensor], group: Group, into: Sequence[Tensor | None] = ()
+    ) -> list[Tensor]:
+        """All the slots, without autograd. Outputs go `into` the given dense tensors, if any."""
+        site = self.site
+        dense = [
+            site.dense(tensor) if is_full else tensor.contiguous()
+            for tensor, is_full in zip(operands, self._is_full, strict=True)
+        ]
+        slots = self.operation.run([*dense, *into], self._launch, group, site.shape[1])
+        slots[: len(operands)] = operands
+        return slots
+
+    def __call__(
+        self, operands: Sequence[Tensor], group: Group, into: Sequence[Tensor | None] = ()
+    ) -> Sequence[Tensor]:
+        """The outputs, less those after the first that go `into` a tensor."""
+        if torch.is_grad_enabled() and any([tensor.requires_grad for tensor in operands]):
+            return _Differentiable.apply((self, group, into), *operands)
+        return self.run(operands, group, into)[self.operation.outputs]
+
+    def backward_call(self, derivative: Derivative) -> Call:
+        if derivative not in self._backward_calls:
+            shapes = self.operation.backward_shapes(derivative, self.shapes, self.site.shape[1])
+            self._backward_calls[derivative] = Call(derivative.operation, self.site, shapes)
+        return self._backward_calls[derivative]
+
+    def cotangent(self, output: int, gradient: Tensor | None) -> Tensor:
+        if gradient is not None:
+            return gradient
+        slot = self.operation.outputs.start + output
+        return self._allocator(self.operation.slots[slot], self.shapes[slot])().zero_()
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, how: tuple[Call, Group, Sequence[Tensor | None]], *operands: Tensor
+    ) -> tuple[Tensor, ...]:
+        call, group, into = how
+        operation = call.operation
+        slots = call.run(operands, group, into)
+        outputs = slots[operation.outputs]
+        if into:
+            del outputs[1:]
+            if into[0] is not None:
+                ctx.mark_dirty(into[0])
+        elif not all(operation.has_gradient):
+            pairs = zip(outputs, operation.has_gradient, strict=True)
+            ctx.mark_non_differentiable(*(output for output, has in pairs if not has))
+
+        wanted = ctx.needs_input_grad[1:]
+        derivative = operation.is_differentiable and operation.derivative(
+            wanted, operation.has_gradient
+        )
+        kept = derivative.kept if derivative else ()
+        ctx.save_for_backward(*[slots[k] for k in kept])
+        ctx.set_materialize_grads(False)
+        ctx.forward_call = call, group, wanted, kept
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        call, group, wanted, kept = ctx.forward_call
+        operation = call.operation
+        if not operation.is_differentiable:
+            raise RuntimeError(NO_HIGHER_ORDER)
+        results: list[Tensor | None] = [None] * (1 + len(wanted))
+        given = [gradient is not None for gradient in gradients]
+        given += [False] * (len(operation.has_gradient) - len(given))
+        derivative = operation.derivative(wanted, tuple(given))
+        if derivative is not None:
+            saved = dict(zip(kept, ctx.saved_tensors, strict=True))
+            operands = [saved[slot] for slot in derivative.kept]
+            operands += [call.cotangent(k, gradients[k]) for k in derivative.cotangents]
+            outputs = call.backward_call(derivative)(operands, group)
+            for index, gradient in zip(derivative.gradients, outputs, strict=True):
+                if operation.operands[index].extent is Extent.SCALAR:
+                    gradient = gradient.sum().reshape(call.shapes[index])
+                results[1 + index] = gradient
+        return tuple(results)

@@ -1,0 +1,109 @@
+"""The layers as PyTorch modules."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from mge_syncbn.frontends.torch.layer import ALONE, normalize
+from mge_syncbn.layer import Options, check_options, describe_extras
+
+
+class SyncBatchNorm(_BatchNorm):
+    """`torch.nn.SyncBatchNorm` on fused kernels: `activation(norm(input) + residual)`.
+
+    It is no subclass of that layer, because DistributedDataParallel refuses those on a CPU.
+    """
+
+    stats_mode: str | None = None
+    is_invertible = False
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        process_group: Any = None,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        bias: bool = True,
+        activation: str | None = None,
+        activation_param: float | None = None,
+    ) -> None:
+        super().__init__(
+            num_features, eps, momentum, affine, track_running_stats, device, dtype, bias=bias
+        )
+        self.process_group = process_group
+        self.activation, self.activation_param = activation, activation_param
+        check_options(self._options(training=True))
+
+    def _options(self, training: bool) -> Options:
+        return Options(
+            training,
+            self.momentum,
+            self.eps,
+            "additive",
+            self.activation,
+            self.activation_param,
+            self.stats_mode,
+            self.is_invertible,
+            True,
+            self.num_features,
+        )
+
+    def _peers(self) -> Any:
+        return self.process_group
+
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        mean, var, count = self.running_mean, self.running_var, None
+        if self.training and self.track_running_stats:
+            count = self.num_batches_tracked
+        elif self.training:
+            mean = var = None
+        options = self._options(self.training or (mean is None and var is None))
+        group = self._peers() if self.training else ALONE
+        return normalize(input, residual, self.weight, self.bias, mean, var, count, options, group)
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + describe_extras(self._options(self.training))
+
+
+class NaiveSyncBatchNorm(SyncBatchNorm):
+    """PaddleOCR's and detectron2's layer: ranks count equally, or by batch size with "N"."""
+
+    def __init__(self, *args: Any, stats_mode: str = "", **kwargs: Any) -> None:
+        self.stats_mode = stats_mode  # the constructor checks it with the rest
+        super().__init__(*args, **kwargs)
+
+
+class InPlaceABNSync(SyncBatchNorm):
+    """Norm and activation that overwrite their input, and keep only that for backward.
+
+    The scale is |weight| + eps.
+    """
+
+    is_invertible = True
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        activation: str = "leaky_relu",
+        activation_param: float | None = 0.01,
+        process_group: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        kwargs |= {"activation": activation, "activation_param": activation_param}
+        super().__init__(num_features, eps, momentum, affine, process_group=process_group, **kwargs)
+
+
+class InPlaceABN(InPlaceABNSync):
+    """`InPlaceABNSync` with this rank's statistics alone."""
+
+    def _peers(self) -> Any:
+        return ALONE

@@ -1,0 +1,89 @@
+"""Where a PyTorch call runs: its device and stream, and the memory order of its tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from mge_syncbn.ir.types import Layout
+from mge_syncbn.layer import Description
+from mge_syncbn.runtime.cpu import cpu
+from mge_syncbn.runtime.kernel import Device, preferred_layout
+from mge_syncbn.runtime.operation import Shape
+
+# Symbols are also looked up in what a library links to, so this finds PyTorch's own OpenMP pool.
+_OPENMP = str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so")
+
+
+def describe(tensor: Tensor) -> Description:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"expected a torch.Tensor, not {type(tensor).__name__}")
+    return tensor.shape, tensor.dtype, tensor.device
+
+
+def _dense_strides(shape: Shape, layout: Layout) -> Shape:
+    axes = list(range(len(shape)))
+    order = axes if layout is Layout.CHANNELS_FIRST else [0, *axes[2:], 1]
+    return tuple(math.prod(max(shape[k], 1) for k in order[order.index(a) + 1 :]) for a in axes)
+
+
+def _same_order(shape: Shape, strides: Shape, others: Shape) -> bool:
+    return all(size == 1 or a == b for size, a, b in zip(shape, strides, others, strict=True))
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    torch_device: torch.device
+    device: Device
+    stream: Callable[[], int]
+    shape: Shape
+    strides: Shape
+    layout: Layout
+    ranks: int
+    numbers: tuple[float, ...]
+
+    def is_dense(self, tensor: Tensor) -> bool:
+        strides = tensor.stride()
+        return strides == self.strides or _same_order(self.shape, strides, self.strides)
+
+    def dense(self, tensor: Tensor) -> Tensor:
+        if self.is_dense(tensor):
+            return tensor
+        return tensor.new_empty_strided(self.shape, self.strides).copy_(tensor)
+
+
+def locate(
+    shape: Shape,
+    strides: Shape,
+    torch_device: torch.device,
+    threads: int,
+    ranks: int,
+    numbers: tuple[float, ...],
+) -> Site:
+    """The site of a call whose first full-size tensor has `strides`. Outputs keep its order."""
+    image = [stride for size, stride in zip(shape[2:], strides[2:], strict=True) if size > 1]
+    is_last = shape[1] > 1 and 0 < strides[1] < min(image, default=0)
+    layout = preferred_layout(shape, is_last)
+    dense = _dense_strides(shape, layout if is_last else Layout.CHANNELS_FIRST)
+    strides = strides if _same_order(shape, strides, dense) else dense
+
+    device: Device
+    stream: Callable[[], int]
+    if torch_device.type == "cpu":
+        device, stream = cpu(threads, _OPENMP), int
+    elif torch_device.type == "cuda" and torch.version.cuda:
+        from mge_syncbn.runtime.cuda import cuda
+
+        device = cuda(torch_device.index)
+        stream = partial(torch._C._cuda_getCurrentRawStream, torch_device.index)
+    else:
+        raise ValueError(
+            f"there are kernels for CPUs and NVIDIA GPUs, not for device {torch_device}"
+        )
+    return Site(torch_device, device, stream, tuple(shape), strides, layout, ranks, numbers)

@@ -1,0 +1,43 @@
+"""The layers and the functional, for PyTorch."""
+
+from typing import Any
+
+from torch import Tensor
+
+from mge_syncbn.frontends.torch.layer import normalize
+from mge_syncbn.frontends.torch.modules import (
+    InPlaceABN,
+    InPlaceABNSync,
+    NaiveSyncBatchNorm,
+    SyncBatchNorm,
+)
+from mge_syncbn.layer import Options
+
+__all__ = ["InPlaceABN", "InPlaceABNSync", "NaiveSyncBatchNorm", "SyncBatchNorm", "sync_batch_norm"]
+
+
+def sync_batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    process_group: Any = None,
+    *,
+    activation: str | None = None,
+    activation_param: float | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """`activation(norm(input) + residual)`, with statistics over `process_group` in training.
+
+    Training also updates the running statistics, in which `momentum` weighs the new batch.
+    """
+    options = Options(
+        training, momentum, eps, "additive", activation, activation_param, momentum_weighs_new=True
+    )
+    return normalize(
+        input, residual, weight, bias, running_mean, running_var, None, options, process_group
+    )
