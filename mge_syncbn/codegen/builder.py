@@ -186,6 +186,14 @@ class Pointer:
         step = self.code.constant(self.element, amount).raw
         return Value(self.code, self.code.builder.atomic_rmw("add", self.raw, step, "monotonic"))
 
+    def load_atomic(self) -> Value:
+        size = bits_of(self.element) // 8
+        raw = self.code.builder.load_atomic(self.raw, "monotonic", size, typ=self.element)
+        return Value(self.code, raw)
+
+    def compare_and_swap(self, expected: Value, new: Value) -> None:
+        self.code.builder.cmpxchg(self.raw, expected.raw, new.raw, "monotonic")
+
     def address(self) -> Value:
         return Value(self.code, self.code.builder.ptrtoint(self.raw, I64))
 
