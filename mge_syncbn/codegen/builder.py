@@ -159,6 +159,7 @@ class Pointer:
 
     def __init__(self, code: Code, raw: ir.Value, element: ir.Type) -> None:
         self.code, self.raw, self.element = code, raw, element
+        self._bytes = max(1, bits_of(element) // 8)
 
     def __add__(self, offset: Scalar) -> Pointer:
         index = self.code.index(offset).raw
@@ -175,20 +176,19 @@ class Pointer:
         return Pointer(self.code, self.raw, element)
 
     def load(self, lanes: int = 1, align: int | None = None) -> Value:
-        align = align or bits_of(self.element) // 8
+        align = align or self._bytes
         raw = self.code.builder.load(self.raw, align=align, typ=vector(self.element, lanes))
         return Value(self.code, raw)
 
     def store(self, value: Value, align: int | None = None) -> ir.Instruction:
-        return self.code.builder.store(value.raw, self.raw, align or bits_of(self.element) // 8)
+        return self.code.builder.store(value.raw, self.raw, align or self._bytes)
 
     def fetch_add(self, amount: int) -> Value:
         step = self.code.constant(self.element, amount).raw
         return Value(self.code, self.code.builder.atomic_rmw("add", self.raw, step, "monotonic"))
 
     def load_atomic(self) -> Value:
-        size = bits_of(self.element) // 8
-        raw = self.code.builder.load_atomic(self.raw, "monotonic", size, typ=self.element)
+        raw = self.code.builder.load_atomic(self.raw, "monotonic", self._bytes, typ=self.element)
         return Value(self.code, raw)
 
     def compare_and_swap(self, expected: Value, new: Value) -> None:
