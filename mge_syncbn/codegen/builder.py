@@ -21,6 +21,11 @@ def bits_of(element: ir.Type) -> int:
     return element.width if isinstance(element, ir.IntType) else int(element.intrinsic_name[1:])
 
 
+def memory_type(element: ir.Type) -> ir.Type:
+    """Conditions have no size of their own."""
+    return I32 if element == I1 else element
+
+
 def _binary(for_ints: str, for_floats: str = "") -> Callable[[Value, Scalar], Value]:
     def apply(self: Value, other: Scalar) -> Value:
         emit = getattr(self.code.builder, for_floats if self.is_float else for_ints)
@@ -159,7 +164,7 @@ class Pointer:
 
     def __init__(self, code: Code, raw: ir.Value, element: ir.Type) -> None:
         self.code, self.raw, self.element = code, raw, element
-        self._bytes = max(1, bits_of(element) // 8)
+        self._bytes = bits_of(element) // 8
 
     def __add__(self, offset: Scalar) -> Pointer:
         index = self.code.index(offset).raw
@@ -202,17 +207,17 @@ class Variable:
     """A value that changes in loops and branches. LLVM keeps it in a register."""
 
     def __init__(self, initial: Value) -> None:
-        self._lanes = initial.lanes
-        self._slot = initial.code.stack(initial.element, initial.lanes)
+        self._lanes, self._element = initial.lanes, initial.element
+        self._slot = initial.code.stack(memory_type(initial.element), initial.lanes)
         self.value = initial
 
     @property
     def value(self) -> Value:
-        return self._slot.load(self._lanes)
+        return self._slot.load(self._lanes).to(self._element)
 
     @value.setter
     def value(self, value: Value) -> None:
-        self._slot.store(value)
+        self._slot.store(value.to(self._slot.element))
 
 
 class Code:
