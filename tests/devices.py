@@ -1,10 +1,17 @@
 """The devices that the back-end suite runs on. Other CPUs' code is generated for this one."""
 
+import functools
+import math
 from dataclasses import replace
 
 import pytest
 
+from mge_syncbn.codegen.gpu.schedule import Tuning
 from mge_syncbn.runtime.cpu import cpu
+from tests.gpu.card import CopyingGpu
+from tests.gpu.simulator import EAGER_TO_SPLIT, Simulator, simulated_gpu
+
+SIMULATED_ELEMENTS, SIMULATED_CHANNELS = 150_000, 200
 
 
 def _other_cpu(threads, vector_bytes):
@@ -17,6 +24,9 @@ DEVICES = {
     "cpu-3-threads": lambda: cpu(3),
     "cpu-16-bytes": lambda: _other_cpu(2, 16),
     "cpu-64-bytes": lambda: _other_cpu(2, 64),
+    "simulated-gpu": functools.cache(simulated_gpu),
+    "card": functools.cache(lambda: CopyingGpu(Tuning())),
+    "card-in-parts": functools.cache(lambda: CopyingGpu(EAGER_TO_SPLIT)),
 }
 
 
@@ -27,4 +37,6 @@ def device(request):
 
 def affordable(device, shapes):
     """Those of `shapes` that `device` gets through quickly. A CPU takes them all."""
-    return list(shapes)
+    if not isinstance(getattr(device, "driver", None), Simulator):
+        return list(shapes)
+    return [s for s in shapes if math.prod(s) <= SIMULATED_ELEMENTS and s[1] <= SIMULATED_CHANNELS]

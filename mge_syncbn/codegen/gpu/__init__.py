@@ -1,0 +1,1 @@
+"""The GPU skeleton: kernels for NVIDIA cards, and the host code that launches them."""

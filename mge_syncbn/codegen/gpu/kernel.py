@@ -1,0 +1,154 @@
+"""A fused segment as GPU kernels, one for each variant.
+
+A *stage* is one phase's sweep. The last block of a tile to finish it merges the parts' sums, and
+does the next phase's per-channel arithmetic. A launch runs one stage, or all if there is one part.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from llvmlite import ir
+
+from mge_syncbn.codegen.abi import Argument
+from mge_syncbn.codegen.builder import I32, I64, PTR, VOID, Code, Value, Variable
+from mge_syncbn.codegen.conversions import LLVM_TYPES
+from mge_syncbn.codegen.expressions import Expressions
+from mge_syncbn.codegen.frame import Frame
+from mge_syncbn.codegen.gpu.block import Block, declare_shared_memory
+from mge_syncbn.codegen.gpu.schedule import THREADS, Schedule, Variant, variants
+from mge_syncbn.codegen.gpu.sweeps import ColumnSweep, RowSweep
+from mge_syncbn.codegen.gpu.workspace import Workspace
+from mge_syncbn.ir.nodes import Node
+from mge_syncbn.ir.types import Layout
+from mge_syncbn.passes.fuse import Fused, Phase
+
+EVERY_STAGE = -1
+MERGE_UNROLL = 8
+RESIDENT_BLOCKS = 2  # on each multiprocessor, which leaves a thread 128 registers
+
+
+def stage_count(fused: Fused) -> int:
+    return max(1, sum(bool(phase.sweep) for phase in fused.phases))
+
+
+def argument_count(fused: Fused) -> int:
+    """The words of the calling convention's `arguments` that the segment may read."""
+    numbers = (node.attr + 1 for node in fused.graph.nodes if node.op == "number")
+    return Argument.NUMBERS + max(numbers, default=0)
+
+
+class Kernel:
+    """Its parameters are the buffers, the arguments, the schedule and the stage: 64 bits each."""
+
+    def __init__(self, module: ir.Module, fused: Fused, layout: Layout, variant: Variant) -> None:
+        self.fused, self.variant, self.workspace = fused, variant, Workspace(fused)
+        buffers = fused.buffers + self.workspace.buffers
+        words = argument_count(fused) + len(Schedule._fields) + 1
+        self.code = code = Code(module, variant.name, VOID, *[PTR] * len(buffers), *[I64] * words)
+        code.function.calling_convention = "ptx_kernel"
+        # Without the second bound, ptxas spills registers to fit more blocks.
+        for bound, number in {"maxntidx": THREADS, "minctasm": RESIDENT_BLOCKS}.items():
+            module.add_named_metadata("nvvm.annotations", [code.function, bound, I32(number)])
+
+        pointers = dict(zip(buffers, code.parameters, strict=False))
+        *arguments, stage = code.parameters[len(buffers) :]
+        self.frame = Frame(code, layout, True, pointers.__getitem__, arguments.__getitem__)
+        self.schedule = Schedule(*arguments[argument_count(fused) :])
+        self.block = Block(code, code.index(1) if variant.follows_rows else self.schedule.width)
+        self.channel = self.block.tile * self.block.width + self.block.column
+        self.has_channel = self.channel < self.frame.channels
+        self.is_owner = self.block.member.equals(0) & self.has_channel
+
+        for index in range(stage_count(fused)):
+            with code.when(stage.equals(EVERY_STAGE) | stage.equals(index)):
+                self._stage(index)
+                if index == stage_count(fused) - 1:
+                    self._store_scalars()
+        code.ret()
+
+    def _stage(self, index: int) -> None:
+        phase, code = self.fused.phases[index], self.code
+        operands = self._operands(phase, is_first=index == 0)
+        if not phase.sweep:
+            return
+        skeleton = RowSweep if self.variant.follows_rows else ColumnSweep
+        body = skeleton(self.frame, self.block, self.schedule, phase.sweep)
+        body.emit(self.variant.lanes, operands)
+        if phase.sweep.sums:
+            sums = self.block.team_sums({node: share.value for node, share in body.shares.items()})
+            is_complete, totals = self._merge_parts(sums)
+            with code.when(is_complete & self.is_owner):
+                self._prepare(self.fused.phases[index + 1], totals, operands)
+
+    def _carried(self, node: Node) -> Value:
+        return self.workspace.slot(self.frame, node, self.channel).load().to(LLVM_TYPES[node.dtype])
+
+    def _channel_values(self, known: Mapping[Node, Value]) -> Expressions:
+        return replace(self.frame.channel_values(self.channel, 1, self._carried), known=known)
+
+    def _operands(self, phase: Phase, is_first: bool) -> dict[Node, Value]:
+        """A sweep's operands, in their channels' owners. Each part works out the first sweep's."""
+        code = self.code
+        held = {n: Variable(code.constant(LLVM_TYPES[n.dtype], 0)) for n in phase.sweep.operands}
+        with code.when(self.is_owner):
+            values = self._channel_values({})
+            for node, variable in held.items():
+                variable.value = values(node) if is_first else self._carried(node)
+            if is_first:
+                with code.when(self.block.part.equals(0)):
+                    self.frame.store_small(phase.stores, self.channel, values)
+        return {node: variable.value for node, variable in held.items()}
+
+    def _merge_parts(self, sums: Mapping[Node, Value]) -> tuple[Value, dict[Node, Value]]:
+        """Whether this block has its tile's totals, and the totals. Parts add up in order."""
+        code, frame, block, parts = self.code, self.frame, self.block, self.schedule.parts
+        is_complete = Variable(parts.equals(1))
+        totals = {node: Variable(value) for node, value in sums.items()}
+        with code.when(parts > 1):
+            channel = self.channel.at_most(frame.channels - 1)
+            columns = [self.workspace.partials(frame, k) + channel for k in range(len(sums))]
+            with code.when(self.is_owner):
+                for column, value in zip(columns, sums.values(), strict=True):
+                    column[block.part * frame.channels] = value
+            counter = self.workspace.tile_counter(frame, block.tile)
+            is_complete.value = block.is_last_of(parts, counter)
+            with code.when(is_complete.value):
+                shares = block.share_of_sum(
+                    parts,
+                    lambda part: code.join([column[part * frame.channels] for column in columns]),
+                    len(columns),
+                    MERGE_UNROLL,
+                )
+                merged = block.team_sums({node: shares.lane(k) for k, node in enumerate(sums)})
+                for node, total in merged.items():
+                    totals[node].value = total
+        return is_complete.value, {node: total.value for node, total in totals.items()}
+
+    def _prepare(
+        self, phase: Phase, totals: Mapping[Node, Value], operands: Mapping[Node, Value]
+    ) -> None:
+        """Samples are taken here at the latest, before the last sweep may overwrite its input."""
+        values = self._channel_values({**operands, **totals})
+        for node in (*totals, *phase.sweep.operands):
+            slot = self.workspace.slot(self.frame, node, self.channel)
+            slot.store(values(node).to(slot.element))
+        self.frame.store_small(phase.stores, self.channel, values)
+
+    def _store_scalars(self) -> None:
+        code, block = self.code, self.block
+        if self.workspace.may_overwrite_a_scalar:
+            blocks = self.schedule.tiles * self.schedule.parts
+            is_chosen = block.is_last_of(blocks, self.workspace.grid_counter(self.frame))
+        else:
+            is_chosen = block.tile.equals(0) & block.part.equals(0)
+        with code.when(is_chosen & block.thread.equals(0)):
+            values = self.frame.channel_values(code.index(0), 1, self._carried)
+            self.frame.store_small(self.fused.scalar_stores, code.index(0), values)
+
+
+def generate(fused: Fused, layout: Layout) -> ir.Module:
+    module = ir.Module()
+    declare_shared_memory(module)
+    for variant in variants(fused, layout):
+        Kernel(module, fused, layout, variant)
+    return module

@@ -1,0 +1,92 @@
+"""The native host function that schedules a call and launches its kernels."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from llvmlite import ir
+
+from mge_syncbn.codegen.abi import ENTRY, Argument
+from mge_syncbn.codegen.builder import I32, I64, PTR, Code, Value, Variable
+from mge_syncbn.codegen.frame import Frame
+from mge_syncbn.codegen.gpu.kernel import EVERY_STAGE, argument_count, stage_count
+from mge_syncbn.codegen.gpu.schedule import THREADS, Schedule, Scheduler, Tuning, Variant, variants
+from mge_syncbn.codegen.gpu.workspace import Workspace
+from mge_syncbn.ir.types import Layout
+from mge_syncbn.passes.fuse import Fused
+
+MOST_TILES = 2**32 - 1  # more than the driver accepts, so that it refuses rather than wraps
+
+
+class DriverCalls(NamedTuple):
+    """The addresses of a context, and of the driver's functions that launch in it."""
+
+    context: int
+    push_context: int  # cuCtxPushCurrent
+    pop_context: int  # cuCtxPopCurrent
+    launch: int  # cuLaunchKernel
+
+
+class Function(NamedTuple):
+    """A kernel that the driver has loaded."""
+
+    handle: int
+    blocks_per_worker: int
+
+
+def _choose(
+    fused: Fused, frame: Frame, functions: Mapping[str, Function], tuning: Tuning
+) -> tuple[Value, Schedule]:
+    """The handle of the best kernel for the call, and its schedule."""
+    code = frame.code
+    scheduler = Scheduler(fused, frame, frame.argument(Argument.WORKERS), tuning)
+
+    def words(variant: Variant) -> tuple[Value, ...]:
+        function = functions[variant.name]
+        return code.index(function.handle), *scheduler.choose(variant, function.blocks_per_worker)
+
+    *preferred, general = variants(fused, frame.layout)
+    handle, *fields = chosen = [Variable(word) for word in words(general)]
+    for variant in preferred:
+        with code.when(scheduler.fits_vector_columns(variant.lanes)):
+            for variable, word in zip(chosen, words(variant), strict=True):
+                variable.value = word
+    return handle.value, Schedule(*(field.value for field in fields))
+
+
+def generate_launcher(
+    fused: Fused,
+    layout: Layout,
+    driver: DriverCalls,
+    functions: Mapping[str, Function],
+    tuning: Tuning,
+) -> ir.Module:
+    """It returns the driver's first error. It keeps no state, and waits for nothing."""
+    code = Code(ir.Module(), ENTRY, I32, PTR, PTR, PTR)
+    buffers, arguments, stream = code.parameters
+    order = fused.buffers + Workspace(fused).buffers
+    pointers = {buffer: code.pointer(buffers[k], I64) for k, buffer in enumerate(order)}
+    frame = Frame(code, layout, False, pointers.__getitem__, arguments.__getitem__)
+    handle, schedule = _choose(fused, frame, functions, tuning)
+
+    # The driver takes the address of each parameter, and has copied them when it returns.
+    words = [pointer.address() for pointer in pointers.values()]
+    words += [*(arguments[k] for k in range(argument_count(fused))), *schedule, code.index(0)]
+    values, addresses = code.stack(I64, len(words)), code.stack(I64, len(words))
+    for index, word in enumerate(words):
+        values[index], addresses[index] = word, (values + index).address()
+    grid, block = (schedule.tiles.at_most(MOST_TILES), schedule.parts, 1), (THREADS, 1, 1)
+    sizes = [code.index(size).to(I32) for size in (*grid, *block, 0)]
+
+    # The caller's thread may have another context current, or none.
+    status = Variable(code.call(code.index(driver.push_context), I32, code.index(driver.context)))
+    with code.when(status.value.equals(0)):
+        is_whole = schedule.parts.equals(1)
+        launches = is_whole.select(1, stage_count(fused))
+        with code.loop(0, launches) as stage, code.when(status.value.equals(0)):
+            values[len(words) - 1] = is_whole.select(EVERY_STAGE, stage)
+            launch = (handle, *sizes, stream, addresses, code.index(0))
+            status.value = code.call(frame.argument(Argument.LAUNCHER), I32, *launch)
+        popped = code.call(code.index(driver.pop_context), I32, code.stack(I64))
+        status.value = status.value.equals(0).select(popped, status.value)
+    code.ret(status.value)
+    return code.function.module

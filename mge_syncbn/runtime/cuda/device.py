@@ -1,0 +1,55 @@
+"""A GPU as a device: its kernels, each behind a native launcher."""
+
+import functools
+from collections.abc import Sequence
+from typing import Protocol
+
+from llvmlite import ir
+
+from mge_syncbn.codegen.abi import ENTRY
+from mge_syncbn.codegen.gpu.kernel import generate
+from mge_syncbn.codegen.gpu.launcher import DriverCalls, Function, generate_launcher
+from mge_syncbn.codegen.gpu.schedule import Tuning, variants
+from mge_syncbn.codegen.gpu.workspace import Workspace
+from mge_syncbn.ir.graph import Graph
+from mge_syncbn.ir.types import Layout
+from mge_syncbn.passes.fuse import fuse
+from mge_syncbn.runtime import jit
+from mge_syncbn.runtime.cuda.driver import Card
+from mge_syncbn.runtime.kernel import Kernel
+
+
+class Driver(Protocol):
+    """One card, as its driver presents it."""
+
+    multiprocessors: int
+    calls: DriverCalls
+
+    def load(self, module: ir.Module, names: Sequence[str]) -> dict[str, Function]: ...
+
+    def error(self, action: str, status: int) -> Exception: ...
+
+
+class Gpu:
+    def __init__(self, driver: Driver, tuning: Tuning) -> None:
+        self.driver, self.tuning = driver, tuning
+        self.workers, self.launcher = driver.multiprocessors, driver.calls.launch
+        self._kernels: dict[tuple[Graph, Layout], Kernel] = {}
+
+    def compile(self, segment: Graph, layout: Layout) -> Kernel:
+        if (segment, layout) not in self._kernels:
+            fused = fuse(segment)
+            names = [variant.name for variant in variants(fused, layout)]
+            functions = self.driver.load(generate(fused, layout), names)
+            launcher = generate_launcher(fused, layout, self.driver.calls, functions, self.tuning)
+            kernel = Kernel(jit.load(launcher, ENTRY), Workspace(fused).buffers)
+            self._kernels[segment, layout] = kernel
+        return self._kernels[segment, layout]
+
+    def error(self, status: int) -> Exception:
+        return self.driver.error("launching a kernel", status)
+
+
+@functools.cache
+def cuda(ordinal: int) -> Gpu:
+    return Gpu(Card(ordinal), Tuning())
