@@ -43,6 +43,7 @@ struct Call {
     Entry entry;
     int64_t segment_inputs;  // one more follows them if none is full-size
     int64_t shape_source, channels, is_channels_last;
+    int64_t spare_samples;  // at the end of each full-size tensor: see padding.py
     int64_t ranks, workers, launcher;
 
     const Form* forms() const { return reinterpret_cast<const Form*>(this + 1); }
@@ -97,6 +98,7 @@ std::function<void()> bound_call(
     vector<int64_t> arguments(MAX_NDIM, 1);
     const auto shape = arguments.begin();
     for (size_t axis = 0; axis < full.ndim(); ++axis) shape[axis] = full[axis];
+    shape[0] -= call.spare_samples;
     if (call.is_channels_last) std::rotate(shape + 1, shape + full.ndim() - 1, shape + full.ndim());
     arguments.insert(arguments.end(), {call.ranks, call.workers, call.launcher});
     arguments.insert(arguments.end(), words(param).begin() + 1, words(param).end());

@@ -13,7 +13,8 @@ from megengine.core._imperative_rt.core2 import apply
 from megengine.core.ops.custom import _make_custom_op
 
 from mge_syncbn.frontends.megengine.build import bridge_library
-from mge_syncbn.frontends.megengine.site import Launcher, Site
+from mge_syncbn.frontends.megengine.padding import with_spare_sample
+from mge_syncbn.frontends.megengine.site import TRACED, Launcher, Site
 from mge_syncbn.ir.types import MAX_NDIM, Buffer, DType, Extent
 from mge_syncbn.runtime.kernel import Device
 from mge_syncbn.runtime.operation import Shape, Step
@@ -76,7 +77,8 @@ def launcher(step: Step, site: Site, shapes: Sequence[Shape | None], device: Dev
     # Only NHWC tensors move their channel axis; one value per row is channels-last as it stands.
     header = (kernel.address, len(segment.inputs), source, site.channels, site.is_nhwc)
     forms = (word for form in inputs + outputs for word in form.words)
-    call = _resident((*header, site.ranks, device.workers, device.launcher, *forms))
+    is_padded = site.mode == TRACED
+    call = _resident((*header, is_padded, site.ranks, device.workers, device.launcher, *forms))
     count = len(site.numbers)
     numbers = struct.unpack(f"{count}q", struct.pack(f"{count}d", *site.numbers))
     name = _op_name(*(tuple(form.dtype for form in side) for side in (inputs, outputs)))
@@ -85,4 +87,4 @@ def launcher(step: Step, site: Site, shapes: Sequence[Shape | None], device: Dev
     def launch(tensors: list[Tensor], like: Tensor) -> Sequence[Tensor]:
         return apply(op, *tensors, like) if needs_shape else apply(op, *tensors)
 
-    return launch
+    return with_spare_sample(launch, segment, site) if is_padded else launch

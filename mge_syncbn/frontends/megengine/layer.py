@@ -9,7 +9,8 @@ from megengine.core.tensor import amp
 from mge_syncbn.comm.megengine import AnyGroup, communicator
 from mge_syncbn.frontends.megengine.call import Call
 from mge_syncbn.frontends.megengine.placement import from_site, place, to_site
-from mge_syncbn.frontends.megengine.routes import EAGER, current_mode, device_for
+from mge_syncbn.frontends.megengine.routes import current_mode, device_for
+from mge_syncbn.frontends.megengine.site import EAGER
 from mge_syncbn.frontends.megengine.tensors import describe, format_of
 from mge_syncbn.layer import Description, Options, Prepared, prepare
 

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from megengine import Tensor
 
 from mge_syncbn.frontends.megengine.call import Call, call_for
-from mge_syncbn.frontends.megengine.routes import EAGER
-from mge_syncbn.frontends.megengine.site import Site
+from mge_syncbn.frontends.megengine.site import EAGER, Site
 from mge_syncbn.frontends.megengine.tensors import format_of
 from mge_syncbn.ir.types import DType, Extent
 from mge_syncbn.layer import Description
@@ -40,6 +39,7 @@ def place(
         is_nhwc,
         ranks,
         numbers,
+        mode,
     )
     slots = zip(operation.slots, shapes, strict=False)
     return call_for(

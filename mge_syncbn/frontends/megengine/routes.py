@@ -7,16 +7,15 @@ from megengine.core._imperative_rt.core2 import get_option
 from megengine.jit import tracing
 
 from mge_syncbn.frontends.megengine.build import bridge_library
+from mge_syncbn.frontends.megengine.site import EAGER, EXPORTED, TRACED
 from mge_syncbn.layer import choice
 from mge_syncbn.runtime.cpu import default_cpu
 from mge_syncbn.runtime.kernel import Device
 
 BACKENDS = ("auto", "portable")
-EAGER, TRACED, EXPORTED = "eager", "traced", "exported"
 
 
 def current_mode() -> str:
-    """Whether ops run now, are recorded to run in this process, or may leave it."""
     if get_option("enable_dtr_auto_drop"):
         raise RuntimeError(
             "mge-syncbn does not work under DTR, whose recomputation would repeat a collective "

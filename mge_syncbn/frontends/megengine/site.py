@@ -8,6 +8,9 @@ from megengine import Tensor
 from mge_syncbn.ir.types import DType, Layout
 from mge_syncbn.runtime.kernel import Device
 
+# Whether ops run now, are recorded to run in this process, or may leave it.
+EAGER, TRACED, EXPORTED = "eager", "traced", "exported"
+
 # Runs a segment on its inputs. The second argument is any tensor of the full shape.
 Launcher = Callable[[list[Tensor], Tensor], Sequence[Tensor]]
 
@@ -22,3 +25,4 @@ class Site(NamedTuple):
     is_nhwc: bool  # full-size tensors come transposed, with their channel axis last
     ranks: int
     numbers: tuple[float, ...]
+    mode: str
