@@ -36,6 +36,7 @@ class DType(str, Enum):
     def of(dtype: Any) -> DType:
         """The dtype that a name, a NumPy type or a PyTorch dtype stands for."""
         name = getattr(dtype, "__name__", None) or str(dtype).lower().removeprefix("torch.")
+        name = name.removeprefix("py")  # MegEngine's "pybfloat16"
         if name not in [member.value for member in DType if member is not DType.BOOL]:
             raise TypeError(f"dtype {name} is not supported")
         return DType(name)
