@@ -10,12 +10,12 @@ from llvmlite import ir
 from mge_syncbn.codegen.abi import ENTRY, Argument
 from mge_syncbn.codegen.builder import I32, I64, PTR, VOID, Code, Pointer, Value, Variable
 from mge_syncbn.codegen.cpu.schedule import Host, Schedule, choose_schedule, tile_edge
-from mge_syncbn.codegen.cpu.sweeps import ColumnSweep, RowSweep
+from mge_syncbn.codegen.cpu.sweeps import emit_sweep
 from mge_syncbn.codegen.cpu.task import Task, operand_rows
 from mge_syncbn.codegen.frame import Frame
 from mge_syncbn.ir.nodes import Node
-from mge_syncbn.ir.types import DType, Extent, Layout
-from mge_syncbn.passes.fuse import Fused, Sweep
+from mge_syncbn.ir.types import Extent, Layout
+from mge_syncbn.passes.fuse import Fused
 
 OUT_OF_MEMORY = 1
 HUGE_PAGE = 2 << 20
@@ -44,15 +44,16 @@ class Program:
         self.fused, self.layout, self.host = fused, layout, host
         self.module = ir.Module()
         self.tensors = [buffer for buffer in fused.buffers if buffer.extent is Extent.FULL]
-        is_wide = any(buffer.dtype is DType.FLOAT64 for buffer in self.tensors)
-        self.lanes = host.vector_bytes // (8 if is_wide else 4)
+        # A register's worth of the widest tensor. Halves then fill two registers of float32.
+        self.lanes = host.vector_bytes // max((b.dtype.bytes for b in self.tensors), default=4)
         self.stages: dict[str, bool] = {}  # each stage's name, and whether it is a sweep
         for index, phase in enumerate(fused.phases):
             if phase.stores or phase.sweep.operands:
                 arithmetic = functools.partial(Task.emit_channel_arithmetic, phase=phase)
                 self._stage(f"channels{index}", False, arithmetic)
             if phase.sweep:
-                self._stage(f"sweep{index}", True, functools.partial(self._sweep, phase.sweep))
+                sweep = functools.partial(emit_sweep, sweep=phase.sweep, lanes=self.lanes)
+                self._stage(f"sweep{index}", True, sweep)
         self._entry(self._worker())
 
     def _frame(self, code: Code, buffers: Pointer, arguments: Pointer) -> Frame:
@@ -68,10 +69,6 @@ class Program:
 
     def _block_words(self, schedule: Schedule) -> Value:
         return (schedule.parts * len(self.fused.sums) + operand_rows(self.fused)) * schedule.pitch
-
-    def _sweep(self, sweep: Sweep, task: Task) -> None:
-        skeleton = RowSweep if self.layout is Layout.CHANNELS_FIRST else ColumnSweep
-        skeleton(task, sweep).emit(self.lanes)
 
     def _stage(self, name: str, is_sweep: bool, emit: Callable[[Task], None]) -> None:
         code = Code(self.module, name, VOID, PTR, PTR, I64, I64, I64)

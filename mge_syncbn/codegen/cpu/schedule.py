@@ -3,6 +3,9 @@
 Channels are cut into *tiles*. Where there are enough tiles to keep the threads busy, one task
 takes a tile through every phase, so that later sweeps find it in cache. Otherwise each tile is
 also cut across the batch into *parts*, and the threads meet after each sweep.
+
+A sweep goes along each channel's *rows* if those are long enough to fill vectors. Otherwise it
+sees the tensor as a matrix in which each *column* belongs to one channel.
 """
 
 from dataclasses import dataclass
@@ -16,12 +19,17 @@ from mge_syncbn.ir.types import Layout
 # All in elements.
 THREAD_WORK = 1 << 15  # less than this is not worth waking a thread for
 TILE_WORK = 1 << 15  # a tile of each tensor fits in L2
-CONTIGUOUS = 1 << 9  # prefetchers need runs this long
 PART_WORK = 1 << 20  # a part of each tensor fits in the last-level cache
+WIDEST_TILE = 1 << 10  # its per-channel operands fit in L1
+CONTIGUOUS_IN_CACHE = 1 << 9  # the shortest run that the prefetchers keep up with
+CONTIGUOUS_IN_MEMORY = 1 << 12
 CACHE_LINE = 16
 
 TASKS_PER_THREAD = 4
 MOST_PARTS = 256
+# A column has its own copy of its channel's operands. These many rows of the matrix repay that.
+ROWS_TO_SPREAD = 8
+ROWS_TO_FOLD = 64
 MOST_FOLDED_COLUMNS = 512
 
 
@@ -38,31 +46,44 @@ class Schedule(NamedTuple):
     threads: Value
     tiles: Value
     parts: Value
-    fold: Value  # channels-last: rows that are read as one, so that few channels fill vectors
-    pitch: Value  # length of a row of a tile's scratch block
+    spread: Value  # neighbouring columns of one channel: the length of a short NCHW row, or 1
+    fold: Value  # rows of the matrix that are read as one, so that few channels fill vectors
+    pitch: Value  # the length of a row of a tile's scratch block
 
 
-def _fold(frame: Frame, lanes: int) -> Value:
-    """The most rows that divide the batch and make whole vectors; else that just divide it."""
-    code, channels = frame.code, frame.channels
+def goes_along_rows(frame: Frame, lanes: int) -> Value:
+    longest_spread = (frame.batch >= ROWS_TO_SPREAD).select(3 * lanes + 1, lanes)
+    return (frame.inner > longest_spread) & (frame.layout is Layout.CHANNELS_FIRST)
+
+
+def _fold(rows: Value, columns: Value, lanes: int) -> Value:
+    """A divisor of `rows` that makes enough whole vectors, or else just a large one."""
+    code = rows.code
     any_width, whole_vectors = Variable(code.index(1)), Variable(code.index(0))
-    most = (MOST_FOLDED_COLUMNS // channels).at_most(frame.size // 64)
-    with code.loop(1, most + 1) as rows, code.when((frame.size % rows).equals(0)):
-        any_width.value = rows
-        with code.when((rows * channels % lanes).equals(0) & (whole_vectors.value * channels < 64)):
-            whole_vectors.value = rows
+    most = (MOST_FOLDED_COLUMNS // columns).at_most(rows // ROWS_TO_FOLD)
+    with code.loop(1, most + 1) as fold, code.when((rows % fold).equals(0)):
+        any_width.value = fold
+        is_narrow = whole_vectors.value * columns < 8 * lanes
+        with code.when((fold * columns % lanes).equals(0) & is_narrow):
+            whole_vectors.value = fold
     return (whole_vectors.value > 0).select(whole_vectors.value, any_width.value)
 
 
 def choose_schedule(frame: Frame, lanes: int) -> Schedule:
-    channels, size = frame.channels, frame.size.at_least(1)
-    in_rows = frame.layout is Layout.CHANNELS_FIRST
-    threads = (channels * size // THREAD_WORK).at_most(frame.argument(Argument.WORKERS)).at_least(1)
-
-    narrowest = (CONTIGUOUS // frame.inner.at_least(1)).at_least(1) if in_rows else CONTIGUOUS
-    tiles = (channels // (TILE_WORK // size).at_most(2 * CONTIGUOUS).at_least(narrowest)).at_least(
-        1
+    channels, size, along_rows = (
+        frame.channels,
+        frame.size.at_least(1),
+        goes_along_rows(frame, lanes),
     )
+    work = channels * size
+    threads = (work // THREAD_WORK).at_most(frame.argument(Argument.WORKERS)).at_least(1)
+    run = frame.inner.at_least(1) if frame.layout is Layout.CHANNELS_FIRST else frame.code.index(1)
+    spread = along_rows.select(1, run)
+
+    contiguous = (work > PART_WORK).select(CONTIGUOUS_IN_MEMORY, CONTIGUOUS_IN_CACHE)
+    tiles = channels.ceil_div((TILE_WORK // size).at_most(WIDEST_TILE // spread).at_least(1))
+    tiles = (tiles.ceil_div(threads) * threads).at_most(channels // contiguous.ceil_div(run))
+    tiles = tiles.at_least(1)
     width = channels.ceil_div(tiles)
 
     wanted = threads * TASKS_PER_THREAD
@@ -70,10 +91,10 @@ def choose_schedule(frame: Frame, lanes: int) -> Schedule:
     parts = is_balanced.select(1, wanted.ceil_div(tiles))
     parts = parts.at_least((width * size // PART_WORK).at_most(MOST_PARTS))
 
-    fold = frame.code.index(1) if in_rows else _fold(frame, lanes)
+    fold = _fold((along_rows | (tiles > 1)).select(0, size // spread), channels * spread, lanes)
     # The slack covers tiles whose edges moved to a cache line, and keeps threads off each other's.
-    pitch = ((width * fold).ceil_div(CACHE_LINE) + 1) * CACHE_LINE
-    return Schedule(threads, tiles, parts, fold, pitch)
+    pitch = ((width * spread * fold).ceil_div(CACHE_LINE) + 1) * CACHE_LINE
+    return Schedule(threads, tiles, parts, spread, fold, pitch)
 
 
 def tile_edge(frame: Frame, schedule: Schedule, tile: Value) -> Value:

@@ -1,24 +1,30 @@
-"""The two loop nests that visit every element: along rows (NCHW) and down columns (NHWC).
+"""The two loop nests that visit every element: along rows, and down columns.
 
+Both read a few *streams* that lie far apart, since one stream cannot keep a core's memory busy.
 Neither uses masked loads or stores, which are slow on some x86 cores and absent on Arm. Sums run
 in the dtype of their terms for a bounded stretch, and are then added to float64 partials.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
-from mge_syncbn.codegen.builder import F64, I32, Pointer, Value, Variable
-from mge_syncbn.codegen.conversions import LLVM_TYPES
+from mge_syncbn.codegen.builder import F64, I32, Pointer, Scalar, Value, Variable
+from mge_syncbn.codegen.cpu.schedule import goes_along_rows
 from mge_syncbn.codegen.cpu.task import Task
 from mge_syncbn.codegen.expressions import cost
 from mge_syncbn.ir.nodes import Node
+from mge_syncbn.ir.types import Layout
 from mge_syncbn.passes.fuse import Sweep
 
-UNROLL = 4
-UNROLLED_COST = 32  # a longer body hides its latencies without help
-RUN = 256  # vectors that are summed before their total moves to float64
-STREAMS = 8  # rows that are in flight at once, which the prefetchers can follow
-SHORT_ROW_LANES = 4
+STREAMS = 4
+INTERLEAVED_COST = 32  # a longer body is bound by arithmetic, not by memory
+RUN = 128  # additions to a lane before its total moves to float64
+CHUNK = 1 << 13  # elements of a row that threads do not share out further
+SHARED_ROW = 16  # vectors in the shortest row that streams share
+
+Visitor = Callable[[list[Value], Value], None]
 
 
 @dataclass
@@ -34,12 +40,16 @@ class Results:
 class Body:
     """A sweep's work on a few vectors. It loads all before it stores, so it may work in place."""
 
-    def __init__(self, task: Task, sweep: Sweep) -> None:
+    def __init__(self, task: Task, sweep: Sweep, lanes: int) -> None:
         self.task, self.sweep, self.frame, self.code = task, sweep, task.frame, task.frame.code
-        self.unroll = UNROLL if cost(n for n in sweep.nodes if n.is_full) <= UNROLLED_COST else 1
+        is_cheap = cost(node for node in sweep.nodes if node.is_full) <= INTERLEAVED_COST
+        self.lanes, self.streams = lanes, STREAMS if is_cheap else 1
         buffers = sweep.reads + [store.place.buffer for store in sweep.stores]
         self.pointers = {buffer: self.frame.pointer(buffer) for buffer in buffers}
-        self.partials = task.clear_partials(sweep)
+        self.partials = {total: task.partials(total, task.part) for total in sweep.sums}
+
+    def strided(self, offset: Value, gap: Value) -> list[Value]:
+        return [offset + gap * stream for stream in range(self.streams)]
 
     def compute(
         self, offsets: Sequence[Value], lanes: int, operands: Mapping[Node, Value]
@@ -62,89 +72,119 @@ class Body:
 
 
 class RowSweep(Body):
-    """Vectors lie along a row of one channel, whose operands stay in registers."""
+    """Vectors lie along a row of one channel, whose operands stay in registers.
 
-    def emit(self, widest: int) -> None:
-        inner = self.frame.inner
-        widths = sorted({widest, min(widest, SHORT_ROW_LANES), 1})
-        for lanes, too_long in zip(widths, [*widths[1:], 1 << 62], strict=True):
-            with self.code.when((inner >= lanes) & (inner < too_long)):
-                self._patches(lanes, self.unroll if lanes == widest else 1)
+    The streams share out the batch. For the samples left over, they share out each row instead.
+    """
 
-    def _patches(self, lanes: int, unroll: int) -> None:
-        """A patch is the same stretch of a few short rows, or a chunk of one long row."""
-        code, task, frame, chunk = self.code, self.task, self.frame, RUN * lanes
-        chunks = (frame.inner // chunk).at_least(1)
-        rows = (chunk // frame.inner).at_most(STREAMS).at_least(1)
-        begin, end = task.share(frame.batch * chunks)
-        with code.loop(begin, end, rows) as unit:
-            sample, start = unit // chunks, unit % chunks * chunk
-            length = (start + 2 * chunk > frame.inner).select(frame.inner - start, chunk)
-            with code.loop(0, task.width) as column:
-                scalars = task.load_operands(self.sweep, column, 1)
-                operands = {node: value.splat(lanes) for node, value in scalars.items()}
-                totals = {
-                    total: Variable(code.constant(LLVM_TYPES[total.args[0].dtype], 0, lanes))
-                    for total in self.sweep.sums
-                }
-                with code.loop(sample, sample + (end - unit).at_most(rows)) as n:
-                    row = (n * frame.channels + task.first + column) * frame.inner
-                    self._row(row + start, length, lanes, unroll, operands, totals)
-                for total, running in totals.items():
-                    self.partials[total][column] += running.value.to(F64).sum_lanes()
+    def emit(self) -> None:
+        code, task, frame, streams = self.code, self.task, self.frame, self.streams
+        sample_stride = frame.channels * frame.inner
+        each, left_over = frame.batch // streams, frame.batch % streams
+        is_long = frame.inner >= SHARED_ROW * self.lanes
+        share_of_row = is_long.select((frame.inner - self.lanes) // streams & -self.lanes, 0)
 
-    def _row(
+        # A unit of work is one chunk of a row from each stream.
+        chunks = (frame.inner // CHUNK).at_least(1), (share_of_row // CHUNK).at_least(1)
+        batch_units = each * chunks[0]
+        units = batch_units + is_long.select(left_over * chunks[1], 0)
+        with code.loop(*task.share(units)) as unit:
+            in_batch = unit < batch_units
+            index, per_row = in_batch.select(unit, unit - batch_units), in_batch.select(*chunks)
+            sample = index // per_row + in_batch.select(0, each * streams)
+            begin = index % per_row * CHUNK
+            rest = in_batch.select(frame.inner, share_of_row) - begin
+            length = (rest < 2 * CHUNK).select(rest, CHUNK)
+            gap = in_batch.select(each * sample_stride, share_of_row)
+            with self._channels(0, task.width) as (start, visit):
+                visit(self.strided(start + sample * sample_stride + begin, gap), length)
+
+        if streams > 1:
+            done = share_of_row * streams
+            with (
+                code.when(left_over > 0),
+                self._channels(*task.share(task.width)) as (start, visit),
+                code.loop(each * streams, frame.batch) as sample,
+            ):
+                visit([start + sample * sample_stride + done], frame.inner - done)
+
+    @contextmanager
+    def _channels(self, first: Scalar, last: Scalar) -> Iterator[tuple[Value, Visitor]]:
+        """Loop over channels, giving each one's first row and a way to visit stretches of it."""
+        code, task, lanes = self.code, self.task, self.lanes
+        with code.loop(first, last) as column:
+            scalars = task.load_operands(self.sweep, column, 1)
+            operands = {node: value.splat(lanes) for node, value in scalars.items()}
+            totals = {total: Variable(code.constant(F64, 0, lanes)) for total in self.sweep.sums}
+            yield (task.first + column) * self.frame.inner, partial(self._visit, operands, totals)
+            for total, running in totals.items():
+                self.partials[total][column] += running.value.sum_lanes()
+
+    def _visit(
         self,
-        start: Value,
-        length: Value,
-        lanes: int,
-        unroll: int,
         operands: Mapping[Node, Value],
         totals: Mapping[Node, Variable],
+        starts: list[Value],
+        length: Value,
     ) -> None:
-        # The last vector ends where the row does, overlapping the one before. It is computed
-        # first and stored last, which keeps that right when an output overwrites an input.
-        before_last = (length - 1) & -lanes
-        last = self.compute([start + length - lanes], lanes, operands)
-        overlap = (before_last + lanes - length).to(I32).splat(lanes)
-        is_new = self.code.constant(I32, range(lanes)) >= overlap
-        for total, value in last.sums.items():
-            totals[total].value += is_new.select(value, 0)
-
-        done = self.code.index(0)
-        for count in sorted({unroll, 1}, reverse=True):
-            stop = before_last & -(count * lanes)
-            with self.code.loop(start + done, start + stop, count * lanes) as offset:
-                results = self.compute([offset + k * lanes for k in range(count)], lanes, operands)
+        # The second vector overlaps the first by what makes the rest whole vectors. The first is
+        # stored last, which keeps that right when an output overwrites an input.
+        code, lanes = self.code, self.lanes
+        second = (length - 1) % lanes + 1
+        first = self.compute(starts, lanes, operands)
+        is_own = code.constant(I32, range(lanes)) < second.to(I32).splat(lanes)
+        runs = {total: Variable(is_own.select(value, 0)) for total, value in first.sums.items()}
+        with code.loop(second, length + 1, RUN * lanes) as begin:
+            with code.loop(begin, (begin + RUN * lanes).at_most(length), lanes) as offset:
+                results = self.compute([start + offset for start in starts], lanes, operands)
                 for total, value in results.sums.items():
-                    totals[total].value += value
+                    runs[total].value += value
                 results.store()
-            done = stop
-        last.store()
+            for total, run in runs.items():
+                totals[total].value += run.value.to(F64)
+                run.value = run.value.like(0)
+        first.store()
 
 
 class ColumnSweep(Body):
-    """Vectors lie across channels. A few rows at a time share each load of operands and sums."""
+    """Vectors lie across columns. The streams' rows share each load of operands and sums."""
 
-    def emit(self, lanes: int) -> None:
-        task, fold = self.task, self.task.schedule.fold
-        begin, end = task.share(self.frame.size // fold)
-        grouped = begin + ((end - begin) & -self.unroll)
-        width = task.width * fold
-        whole = width & -lanes
-        self._block((begin, grouped, self.unroll), (self.code.index(0), whole, lanes))
-        if self.unroll > 1:
-            self._block((grouped, end, 1), (self.code.index(0), whole, lanes))
+    def emit(self) -> None:
+        schedule, zero = self.task.schedule, self.code.index(0)
+        begin, end = self.task.share(self.frame.size // (schedule.spread * schedule.fold))
+        each, width = (end - begin) // self.streams, self.task.columns
+        each = (each > 16).select((each - 1) | 1, each)  # an odd gap falls on other cache sets
+        whole = width & -self.lanes
+        self._block((begin, begin + each), (zero, whole), self.lanes, each)
+        if self.streams > 1:
+            self._block((begin + each * self.streams, end), (zero, whole), self.lanes)
         with self.code.when(whole < width):
-            self._block((begin, end, 1), (whole, width, 1))
+            self._block((begin, end), (whole, width), 1)
 
-    def _block(self, rows: tuple[Value, Value, int], columns: tuple[Value, Value, int]) -> None:
-        task, count, lanes = self.task, rows[2], columns[2]
-        stride = self.frame.channels * task.schedule.fold
-        with self.code.loop(*rows) as row, self.code.loop(*columns) as column:
-            offsets = [(row + k) * stride + task.first + column for k in range(count)]
+    def _block(
+        self,
+        rows: tuple[Value, Value],
+        columns: tuple[Value, Value],
+        lanes: int,
+        rows_apart: Value | None = None,
+    ) -> None:
+        task, spread = self.task, self.task.schedule.spread
+        stride = self.frame.channels * spread * task.schedule.fold
+        with self.code.loop(*rows) as row, self.code.loop(*columns, lanes) as column:
+            offset = row * stride + task.first * spread + column
+            offsets = [offset] if rows_apart is None else self.strided(offset, rows_apart * stride)
             results = self.compute(offsets, lanes, task.load_operands(self.sweep, column, lanes))
             for total, value in results.sums.items():
-                partial = self.partials[total] + column
-                partial.store(partial.load(lanes) + value.to(F64))
+                running = self.partials[total] + column
+                running.store(running.load(lanes) + value.to(F64))
             results.store()
+
+
+def emit_sweep(task: Task, sweep: Sweep, lanes: int) -> None:
+    code, along_rows = task.frame.code, goes_along_rows(task.frame, lanes)
+    task.clear_partials(sweep)
+    if task.frame.layout is Layout.CHANNELS_FIRST:
+        with code.when(along_rows):
+            RowSweep(task, sweep, lanes).emit()
+    with code.when(~along_rows):
+        ColumnSweep(task, sweep, lanes).emit()

@@ -1,5 +1,7 @@
 """One task's share of a call, and the per-channel arithmetic between its sweeps."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from mge_syncbn.codegen.builder import F64, I1, I32, Pointer, Value, Variable
@@ -7,7 +9,7 @@ from mge_syncbn.codegen.conversions import LLVM_TYPES
 from mge_syncbn.codegen.cpu.schedule import Schedule
 from mge_syncbn.codegen.frame import Frame
 from mge_syncbn.ir.nodes import Node
-from mge_syncbn.ir.types import DType
+from mge_syncbn.ir.types import DType, Layout
 from mge_syncbn.passes.fuse import Fused, Phase, Sweep
 
 CHANNEL_LANES = 4
@@ -21,8 +23,8 @@ def operand_rows(fused: Fused) -> int:
 class Task:
     """Channels `first` to `last`, and one part of the batch.
 
-    The tile's scratch block has a column per channel and fold. It has a row for each operand of
-    the coming sweep, then a row of float64 partial sums for each part and sum.
+    The tile's scratch block has the columns of the sweep's matrix, or else one per channel. It has
+    a row for each operand of the coming sweep, then a row of partial sums for each part and sum.
     """
 
     fused: Fused
@@ -37,6 +39,10 @@ class Task:
     def width(self) -> Value:
         return self.last - self.first
 
+    @property
+    def columns(self) -> Value:
+        return self.width * self.schedule.spread * self.schedule.fold
+
     def share(self, count: Value) -> tuple[Value, Value]:
         """This part's range out of `count` units of work."""
         parts = self.schedule.parts
@@ -47,13 +53,11 @@ class Task:
         row = part * len(sums) + (operand_rows(self.fused) + sums.index(total))
         return self.block.of(F64) + row * self.schedule.pitch
 
-    def clear_partials(self, sweep: Sweep) -> dict[Node, Pointer]:
+    def clear_partials(self, sweep: Sweep) -> None:
         code = self.frame.code
-        rows = {total: self.partials(total, self.part) for total in sweep.sums}
-        for row in rows.values():
-            with code.loop(0, self.width * self.schedule.fold, CHANNEL_LANES) as column:
-                row[column] = code.constant(F64, 0, CHANNEL_LANES)
-        return rows
+        for total in sweep.sums:
+            with code.loop(0, self.columns, CHANNEL_LANES) as column:
+                self.partials(total, self.part)[column] = code.constant(F64, 0, CHANNEL_LANES)
 
     def _operand_row(self, index: int, operand: Node) -> Pointer:
         element = I32 if operand.dtype is DType.BOOL else LLVM_TYPES[operand.dtype]
@@ -68,25 +72,37 @@ class Task:
 
     def emit_channel_arithmetic(self, phase: Phase) -> None:
         code, whole = self.frame.code, self.width & -CHANNEL_LANES
-        with code.loop(0, whole, CHANNEL_LANES) as column:
-            self._channels(phase, column, CHANNEL_LANES)
-        with code.loop(whole, self.width) as column:
-            self._channels(phase, column, 1)
+        with code.loop(0, whole, CHANNEL_LANES) as index:
+            self._channels(phase, index, CHANNEL_LANES)
+        with code.loop(whole, self.width) as index:
+            self._channels(phase, index, 1)
 
-    def _channels(self, phase: Phase, column: Value, lanes: int) -> None:
-        code, channel = self.frame.code, self.first + column
-        copies = (column, self.width * self.schedule.fold, self.width)
+    @contextmanager
+    def _columns_of(self, index: Value, lanes: int) -> Iterator[list[Value]]:
+        """Loop over the columns of `lanes` channels: one start for each, or one for them all."""
+        code, spread = self.frame.code, self.schedule.spread
+        with code.loop(index * spread, self.columns, self.width * spread) as first:
+            if self.frame.layout is Layout.CHANNELS_LAST:
+                yield [first]
+            else:
+                with code.loop(first, first + spread) as column:
+                    yield [column + spread * lane for lane in range(lanes)]
+
+    def _channels(self, phase: Phase, index: Value, lanes: int) -> None:
+        code, channel = self.frame.code, self.first + index
 
         def merge(total: Node) -> Value:
             result = Variable(code.constant(F64, 0, lanes))
-            with code.loop(0, self.schedule.parts) as part, code.loop(*copies) as copy:
-                result.value += (self.partials(total, part) + copy).load(lanes)
+            with code.loop(0, self.schedule.parts) as part, self._columns_of(index, lanes) as at:
+                row = self.partials(total, part)
+                result.value += code.join([(row + start).load(lanes // len(at)) for start in at])
             return result.value
 
         values = self.frame.channel_values(channel, lanes, merge)
         operands = {operand: values(operand) for operand in phase.sweep.operands}
-        with code.loop(*copies) as copy:
-            for index, (operand, value) in enumerate(operands.items()):
-                row = self._operand_row(index, operand)
-                row[copy] = value.to(row.element)
+        with self._columns_of(index, lanes) as at:
+            for number, (operand, value) in enumerate(operands.items()):
+                row = self._operand_row(number, operand)
+                for lane, start in enumerate(at):
+                    row[start] = (value if len(at) == 1 else value.lane(lane)).to(row.element)
         self.frame.store_small(phase.stores, channel, values)
