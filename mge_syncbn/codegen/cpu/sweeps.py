@@ -152,12 +152,14 @@ class ColumnSweep(Body):
     def emit(self) -> None:
         schedule, zero = self.task.schedule, self.code.index(0)
         begin, end = self.task.share(self.frame.size // (schedule.spread * schedule.fold))
-        each, width = (end - begin) // self.streams, self.task.columns
-        each = (each > 16).select((each - 1) | 1, each)  # an odd gap falls on other cache sets
-        whole = width & -self.lanes
-        self._block((begin, begin + each), (zero, whole), self.lanes, each)
+        width = self.task.columns
+        whole, left_over = width & -self.lanes, begin
         if self.streams > 1:
-            self._block((begin + each * self.streams, end), (zero, whole), self.lanes)
+            each = (end - begin) // self.streams
+            each = (each > 16).select((each - 1) | 1, each)  # an odd gap falls on other cache sets
+            self._block((begin, begin + each), (zero, whole), self.lanes, each)
+            left_over = begin + each * self.streams
+        self._block((left_over, end), (zero, whole), self.lanes)
         with self.code.when(whole < width):
             self._block((begin, end), (whole, width), 1)
 
