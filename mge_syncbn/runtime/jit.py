@@ -34,7 +34,7 @@ def host() -> Host:
 def host_machine() -> binding.TargetMachine:
     features = _features().flatten()
     target = binding.Target.from_triple(binding.get_process_triple())
-    return target.create_target_machine(binding.get_host_cpu_name(), features, opt=2, jit=True)
+    return target.create_target_machine(binding.get_host_cpu_name(), features, opt=1, jit=True)
 
 
 def optimise(module: ir.Module | str, machine: binding.TargetMachine) -> binding.ModuleRef:
@@ -44,7 +44,6 @@ def optimise(module: ir.Module | str, machine: binding.TargetMachine) -> binding
     parsed.verify()
     passes = binding.create_new_module_pass_manager()
     passes.add_sroa_pass()
-    passes.add_instruction_combine_pass()
     passes.add_simplify_cfg_pass()
     passes.add_loop_rotate_pass()
     passes.run(parsed, binding.create_pass_builder(machine, binding.PipelineTuningOptions()))
