@@ -1,5 +1,6 @@
 """The layers, as MegEngine modules."""
 
+from mge_syncbn.frontends.megengine.convert import convert_sync_batchnorm, revert_sync_batchnorm
 from mge_syncbn.frontends.megengine.modules import (
     InPlaceABN,
     InPlaceABNSync,
@@ -7,4 +8,11 @@ from mge_syncbn.frontends.megengine.modules import (
     SyncBatchNorm,
 )
 
-__all__ = ["InPlaceABN", "InPlaceABNSync", "NaiveSyncBatchNorm", "SyncBatchNorm"]
+__all__ = [
+    "InPlaceABN",
+    "InPlaceABNSync",
+    "NaiveSyncBatchNorm",
+    "SyncBatchNorm",
+    "convert_sync_batchnorm",
+    "revert_sync_batchnorm",
+]

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from mge_syncbn.frontends.torch.convert import convert_sync_batchnorm, revert_sync_batchnorm
 from mge_syncbn.frontends.torch.layer import normalize
 from mge_syncbn.frontends.torch.modules import (
     InPlaceABN,
@@ -13,7 +14,15 @@ from mge_syncbn.frontends.torch.modules import (
 )
 from mge_syncbn.layer import Options
 
-__all__ = ["InPlaceABN", "InPlaceABNSync", "NaiveSyncBatchNorm", "SyncBatchNorm", "sync_batch_norm"]
+__all__ = [
+    "InPlaceABN",
+    "InPlaceABNSync",
+    "NaiveSyncBatchNorm",
+    "SyncBatchNorm",
+    "convert_sync_batchnorm",
+    "revert_sync_batchnorm",
+    "sync_batch_norm",
+]
 
 
 def sync_batch_norm(

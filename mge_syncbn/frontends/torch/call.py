@@ -26,6 +26,17 @@ class _Launch(NamedTuple):
     workspace: list[Callable[[], Tensor]]
 
 
+def _in_memory(tensor: Tensor) -> Tensor:
+    if tensor.data_ptr() or not tensor.numel():
+        return tensor
+    if tensor._is_zerotensor():  # some of autograd's zero gradients take no memory
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    raise RuntimeError(
+        f"a {type(tensor).__name__} of shape {tuple(tensor.shape)} has no memory for a kernel to "
+        "use: it is fake, wraps other tensors, or its storage was freed"
+    )
+
+
 class Call:
     """An operation at a site. `shapes` are those of its operands and outputs; packs have None."""
 
@@ -62,8 +73,12 @@ class Call:
         entry, pack_addresses, outputs, workspace = self._launches[step]
         results = [allocate() if slots[k] is None else slots[k] for k, allocate in outputs]
         results += [allocate() for allocate in workspace]
-        addresses = pack_addresses(*map(Tensor.data_ptr, [slots[k] for k in step.reads] + results))
-        if status := entry(addresses, self._arguments, self.site.stream()):
+        tensors = [slots[k] for k in step.reads] + results
+        addresses = [*map(Tensor.data_ptr, tensors)]
+        if 0 in addresses:
+            tensors = [*map(_in_memory, tensors)]
+            addresses = [*map(Tensor.data_ptr, tensors)]
+        if status := entry(pack_addresses(*addresses), self._arguments, self.site.stream()):
             raise self.site.device.error(status)
         return results
 
@@ -84,7 +99,7 @@ class Call:
         self, operands: Sequence[Tensor], group: Group, into: Sequence[Tensor | None] = ()
     ) -> Sequence[Tensor]:
         """The outputs, less those after the first that go `into` a tensor."""
-        if torch.is_grad_enabled() and any([tensor.requires_grad for tensor in operands]):
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*operands):
             return _Differentiable.apply((self, group, into), *operands)
         return self.run(operands, group, into)[self.operation.outputs]
 

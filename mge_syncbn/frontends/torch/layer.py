@@ -1,46 +1,30 @@
 """The layer on PyTorch tensors."""
 
-import math
-from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._autograd import CreationMeta, _get_creation_meta
 
 from mge_syncbn.comm.torch import communicator
-from mge_syncbn.frontends.torch.call import Call
-from mge_syncbn.frontends.torch.site import describe, locate
-from mge_syncbn.layer import Description, Options, Prepared, prepare
-from mge_syncbn.runtime.operation import Shape
+from mge_syncbn.frontends.torch.layer_call import layer_call
+from mge_syncbn.frontends.torch.modes import is_intercepted
+from mge_syncbn.frontends.torch.site import describe
+from mge_syncbn.frontends.torch.traced import normalize_traced
+from mge_syncbn.layer import Options
 
-ALONE: Any = "alone"  # the group of a layer whose statistics are local
-
-
-@lru_cache(maxsize=1024)
-def _prepare(
-    tensors: tuple[Description | None, ...],
-    options: Options,
-    strides: Shape,
-    threads: int,
-    ranks: int,
-) -> tuple[Prepared, Call]:
-    prepared = prepare(tensors, options, ranks > 1)
-    shape, _, device = tensors[0] or ((), None, None)
-    if options.training and ranks == 1 and math.prod(shape) == shape[1]:
-        raise ValueError(
-            f"Expected more than 1 value per channel when training, got input size {shape}"
-        )
-    shapes = [tensor[0] for tensor in tensors if tensor is not None]
-    shapes += [shape, *(shapes[operand] for operand in prepared.updated)]
-    site = locate(shape, strides, device, threads, ranks, prepared.numbers)
-    return prepared, Call(prepared.operation, site, shapes)
+ALONE: Any = object()  # the group of a layer whose statistics are local
 
 
 def _may_overwrite(x: Tensor) -> bool:
-    """Autograd forbids writing to a leaf that needs a gradient, and to views of one."""
-    base = x if x._base is None else x._base
-    is_protected = base.is_leaf and base.requires_grad
-    return not is_protected and (torch.is_inference_mode_enabled() or not x.is_inference())
+    """Whether autograd would allow it, and would know of it."""
+    if x.is_inference():
+        return torch.is_inference_mode_enabled()
+    if not torch.is_grad_enabled():
+        return not x.requires_grad  # reentrant checkpointing will read it again
+    if x._base is None:
+        return not (x.is_leaf and x.requires_grad)
+    return _get_creation_meta(x) == CreationMeta.DEFAULT and _may_overwrite(x._base)
 
 
 def normalize(
@@ -54,13 +38,15 @@ def normalize(
     options: Options,
     group: Any,
 ) -> Tensor:
-    if residual is not None and torch.is_autocast_enabled(x.device.type):
+    if residual is not None and torch._C._is_any_autocast_enabled():
         residual = residual.to(x.dtype)
     tensors = (x, residual, weight, bias, running_mean, running_var, None, count)
-    described = (describe(x), *[None if t is None else describe(t) for t in tensors[1:]])
     peers = communicator(group) if options.training and group is not ALONE else None
+    if is_intercepted(x):
+        return normalize_traced(tensors, options, peers, options.training and group is None)
+    described = tuple([None if t is None else describe(t) for t in tensors])
     ranks = peers.size if peers else 1
-    prepared, call = _prepare(described, options, x.stride(), torch.get_num_threads(), ranks)
+    prepared, call = layer_call(described, options, x.stride(), torch.get_num_threads(), ranks)
 
     operands = [tensor for tensor in tensors if tensor is not None]
     statistics = [operands[index] for index in prepared.updated]

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from mge_syncbn.comm.torch import either_group, restore_group, save_group
 from mge_syncbn.frontends.torch.layer import ALONE, normalize
 from mge_syncbn.layer import Options, check_options, describe_extras
 
@@ -67,6 +68,19 @@ class SyncBatchNorm(_BatchNorm):
         group = self._peers() if self.training else ALONE
         return normalize(input, residual, self.weight, self.bias, mean, var, count, options, group)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"process_group": save_group(self.process_group)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"process_group": restore_group(state["process_group"])})
+
+    @staticmethod
+    def convert_sync_batchnorm(module: Any, process_group: Any = None) -> Any:
+        """`mge_syncbn.torch.convert_sync_batchnorm`, where the stock layer has its own."""
+        from mge_syncbn.frontends.torch.convert import convert_sync_batchnorm
+
+        return convert_sync_batchnorm(module, process_group)
+
     def extra_repr(self) -> str:
         return super().extra_repr() + describe_extras(self._options(self.training))
 
@@ -95,9 +109,12 @@ class InPlaceABNSync(SyncBatchNorm):
         affine: bool = True,
         activation: str = "leaky_relu",
         activation_param: float | None = 0.01,
+        group: Any = None,
+        *,
         process_group: Any = None,
         **kwargs: Any,
     ) -> None:
+        process_group = either_group(group, process_group)
         kwargs |= {"activation": activation, "activation_param": activation_param}
         super().__init__(num_features, eps, momentum, affine, process_group=process_group, **kwargs)
 

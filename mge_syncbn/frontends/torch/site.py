@@ -27,10 +27,17 @@ def describe(tensor: Tensor) -> Description:
     return tensor.shape, tensor.dtype, tensor.device
 
 
-def _dense_strides(shape: Shape, layout: Layout) -> Shape:
+def is_channels_last(shape: Shape, strides: Shape) -> bool:
+    """Whether channels lie closer together than the points of an image. Sizes may be symbols."""
+    image = [stride for size, stride in zip(shape[2:], strides[2:], strict=True) if size > 1]
+    return bool(image and shape[1] > 1 and all(0 < strides[1] < stride for stride in image))
+
+
+def dense_strides(shape: Shape, is_last: bool) -> Shape:
     axes = list(range(len(shape)))
-    order = axes if layout is Layout.CHANNELS_FIRST else [0, *axes[2:], 1]
-    return tuple(math.prod(max(shape[k], 1) for k in order[order.index(a) + 1 :]) for a in axes)
+    order = [0, *axes[2:], 1] if is_last else axes
+    sizes = [torch.sym_max(shape[axis], 1) for axis in order]
+    return tuple(math.prod(sizes[order.index(axis) + 1 :]) for axis in axes)
 
 
 def _same_order(shape: Shape, strides: Shape, others: Shape) -> bool:
@@ -67,10 +74,8 @@ def locate(
     numbers: tuple[float, ...],
 ) -> Site:
     """The site of a call whose first full-size tensor has `strides`. Outputs keep its order."""
-    image = [stride for size, stride in zip(shape[2:], strides[2:], strict=True) if size > 1]
-    is_last = shape[1] > 1 and 0 < strides[1] < min(image, default=0)
-    layout = preferred_layout(shape, is_last)
-    dense = _dense_strides(shape, layout if is_last else Layout.CHANNELS_FIRST)
+    is_last = is_channels_last(shape, strides)
+    layout, dense = preferred_layout(shape, is_last), dense_strides(shape, is_last)
     strides = strides if _same_order(shape, strides, dense) else dense
 
     device: Device

@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from mge_syncbn.comm.torch import communicator
 from mge_syncbn.dsl.record import Record
 from mge_syncbn.frontends.subgraphs import Specialised, communicates, is_number, specialise
 from mge_syncbn.frontends.torch.call import Call
+from mge_syncbn.frontends.torch.modes import is_intercepted, needs_stock_ops
 from mge_syncbn.frontends.torch.site import describe, locate
 from mge_syncbn.layer import Description
 from mge_syncbn.runtime.operation import Shape
@@ -35,10 +37,20 @@ def _prepare(
     return special, Call(special.operation, site, [*shapes, *special.result_shapes])
 
 
+def _refuse_tracers(record: Record, tensors: Sequence[Tensor]) -> None:
+    mode = needs_stock_ops(tuple(tensors))
+    if any(each.is_infra_mode() for each in _get_current_dispatch_mode_stack()):
+        mode = "torch.export, make_fx or fake tensors"
+    if mode:
+        raise RuntimeError(f"{record.name}: a subgraph cannot run under {mode}")
+
+
 @torch.compiler.disable
 def call_subgraph(record: Record, inputs: Sequence[Any], group: Any) -> tuple[Tensor, ...]:
     peers = communicator(group) if communicates(record) else None
     tensors = [value for value in inputs if not is_number(value)]
+    if is_intercepted(tensors[0]):
+        _refuse_tracers(record, tensors)
     special, call = _prepare(
         record,
         tuple(None if is_number(value) else describe(value) for value in inputs),

@@ -1,0 +1,184 @@
+"""The layer's forward and backward operations as custom ops, for torch.compile and fake tensors.
+
+They are functional: the forward op returns every slot that its operation fills, and the new
+running statistics are copied from there. Each op exists twice. The one for several ranks has an
+ordered effect, so that no compiler drops, repeats or reorders its collective.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._library.effects import EffectType
+from torch.distributed.distributed_c10d import _resolve_process_group
+
+from mge_syncbn.comm.torch import OverTorch, communicator
+from mge_syncbn.frontends.torch.call import Call
+from mge_syncbn.frontends.torch.layer_call import layer_call, prepare_with_shapes
+from mge_syncbn.frontends.torch.site import dense_strides, describe, is_channels_last
+from mge_syncbn.ir.types import Extent
+from mge_syncbn.layer import ROLES, Options
+from mge_syncbn.runtime.operation import Operation, Shape
+
+Tensors = Sequence[Tensor | None]  # following ROLES
+
+# `_Settings`, then `Options`.
+_SETTINGS = (
+    "bool is_channels_last, str? group, int ranks, bool training, float? momentum, float eps, "
+    "str eps_mode, str activation, float activation_param, str? stats_mode, bool is_invertible, "
+    "bool momentum_weighs_new, int? num_features"
+)
+
+
+class _Settings(NamedTuple):
+    is_channels_last: bool  # of the outputs, whatever strides a compiler gives the inputs
+    group: str | None  # its name; "" for the world, and None for local statistics
+    ranks: int
+    options: Options
+
+    @staticmethod
+    def of(arguments: Sequence[Any]) -> "_Settings":
+        return _Settings(arguments[0], arguments[1], arguments[2], Options(*arguments[3:]))
+
+    def call(self, tensors: Tensors) -> Call:
+        described = tuple(None if tensor is None else describe(tensor) for tensor in tensors)
+        strides = dense_strides(_present(tensors)[0].shape, self.is_channels_last)
+        return layer_call(described, self.options, strides, torch.get_num_threads(), self.ranks)[1]
+
+    def peers(self) -> OverTorch | None:
+        if self.group is None:
+            return None
+        peers = communicator(_resolve_process_group(self.group) if self.group else None)
+        if (ranks := peers.size if peers else 1) != self.ranks:
+            raise RuntimeError(
+                f"this graph was traced for {self.ranks} rank(s), but the layer's group now has "
+                f"{ranks}: compile or export after init_process_group"
+            )
+        return peers
+
+    def operation(self, tensors: Tensors) -> tuple[Operation, list[Shape]]:
+        """For tensors whose sizes may be symbols. Only the number of channels is fixed."""
+        described = [None if tensor is None else describe(tensor) for tensor in tensors]
+        shape, dtype, device = describe(tensors[0])
+        described[0] = (*shape[:1], *map(int, shape[1:2]), *shape[2:]), dtype, device
+        prepared, shapes = prepare_with_shapes(described, self.options, self.ranks)
+        return prepared.operation, shapes
+
+    def fake_slots(self, operation: Operation, shapes: Sequence[Any], x: Tensor) -> list[Tensor]:
+        """Stand-ins for the slots after the operands."""
+        slots = []
+        for index, buffer in list(enumerate(operation.slots))[len(operation.operands) :]:
+            dtype = getattr(torch, buffer.dtype.value)
+            if buffer.extent is Extent.FULL:
+                strides = dense_strides(x.shape, self.is_channels_last)
+                slots.append(x.new_empty_strided(x.shape, strides, dtype=dtype))
+            elif index < len(shapes):
+                slots.append(x.new_empty(shapes[index], dtype=dtype))
+            else:
+                rows = self.ranks if buffer.gathered else 1
+                slots.append(x.new_empty(rows * buffer.span.count(x.shape[1]), dtype=dtype))
+        return slots
+
+
+def _present(tensors: Tensors) -> list[Tensor]:
+    return [tensor for tensor in tensors if tensor is not None]
+
+
+def _forward(tensors: Tensors, *arguments: Any) -> list[Tensor]:
+    settings, operands = _Settings.of(arguments), _present(tensors)
+    return settings.call(tensors).run(operands, settings.peers())[len(operands) :]
+
+
+def _fake_forward(tensors: Tensors, *arguments: Any) -> list[Tensor]:
+    settings = _Settings.of(arguments)
+    return settings.fake_slots(*settings.operation(tensors), tensors[0])
+
+
+def _backward(
+    alike: Tensors, operands: list[Tensor], wanted: list[bool], *arguments: Any
+) -> list[Tensor]:
+    """`alike` has the shapes and dtypes of the forward op's tensors, which need not be kept."""
+    settings = _Settings.of(arguments)
+    call = settings.call(alike)
+    derivative = call.operation.derivative(tuple(wanted), call.operation.has_gradient)
+    assert derivative is not None
+    slots = call.backward_call(derivative).run(operands, settings.peers())
+    return slots[derivative.operation.outputs]
+
+
+def _fake_backward(
+    alike: Tensors, operands: list[Tensor], wanted: list[bool], *arguments: Any
+) -> list[Tensor]:
+    settings, x = _Settings.of(arguments), _present(alike)[0]
+    operation, shapes = settings.operation(alike)
+    derivative = operation.derivative(tuple(wanted), operation.has_gradient)
+    assert derivative is not None
+    backward_shapes = [*operands, *(shapes[index] for index in derivative.gradients)]
+    slots = settings.fake_slots(derivative.operation, backward_shapes, x)
+    return slots[: len(derivative.gradients)]
+
+
+def _keep_for_backward(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
+    tensors, *ctx.arguments = inputs
+    operation, _ = _Settings.of(ctx.arguments).operation(tensors)
+    operands = _present(tensors)
+    ctx.wanted = [operand.requires_grad for operand in operands]
+    ctx.derivative = operation.derivative(tuple(ctx.wanted), operation.has_gradient)
+    ctx.described = [None if tensor is None else describe(tensor) for tensor in tensors]
+    slots = [*operands, *output]
+    ctx.save_for_backward(*(slots[k] for k in ctx.derivative.kept) if ctx.derivative else ())
+    ctx.mark_non_differentiable(*output[1:])
+
+
+def _differentiate(ctx: Any, cotangents: list[Tensor]) -> tuple[Any, ...]:
+    dy, gradients = cotangents[0], {}
+    alike = [
+        like and (dy if extent is Extent.FULL else dy.new_empty(like[0], dtype=like[1]))
+        for like, extent in zip(ctx.described, ROLES.values(), strict=True)
+    ]
+    if ctx.derivative:
+        backward = _BACKWARD[_Settings.of(ctx.arguments).ranks > 1]
+        found = backward(alike, [*ctx.saved_tensors, dy], ctx.wanted, *ctx.arguments)
+        roles = [role for role, like in enumerate(alike) if like is not None]
+        gradients = {roles[k]: g for k, g in zip(ctx.derivative.gradients, found, strict=True)}
+    return [gradients.get(role) for role in range(len(alike))], *[None] * len(ctx.arguments)
+
+
+def _define(name: str, tensors: str, run: Any, fake: Any) -> tuple[Any, Any]:
+    """The op for one rank, and the op for several."""
+    schema = f"({tensors}, {_SETTINGS}) -> Tensor[]"
+    local, synchronized = (
+        torch.library.custom_op(f"mge_syncbn::{each}", run, mutates_args=(), schema=schema)
+        for each in (name, f"sync_{name}")
+    )
+    local.register_fake(fake)
+    synchronized.register_fake(fake)
+    synchronized.register_effect(EffectType.ORDERED)
+    return local, synchronized
+
+
+_FORWARD = _define("batch_norm", "Tensor?[] tensors", _forward, _fake_forward)
+_BACKWARD = _define(
+    "batch_norm_backward",
+    "Tensor?[] alike, Tensor[] operands, bool[] wanted",
+    _backward,
+    _fake_backward,
+)
+for _op in _FORWARD:
+    _op.register_autograd(_differentiate, setup_context=_keep_for_backward)
+
+
+def normalize_with_custom_ops(
+    tensors: tuple[Any, ...], options: Options, peers: OverTorch | None, spans_world: bool
+) -> Tensor:
+    """`options` have been checked."""
+    x, running_mean, running_var, count = tensors[0], tensors[4], tensors[5], tensors[7]
+    group, ranks = (peers.group.group_name, peers.size) if peers else (None, 1)
+    is_last = is_channels_last(x.shape, x.stride())
+    y, *rest = _FORWARD[ranks > 1](tensors, is_last, "" if spans_world else group, ranks, *options)
+    if options.training:
+        # In the order of the operation's outputs.
+        for old, new in zip(_present([count, running_mean, running_var]), rest, strict=False):
+            old.copy_(new)
+    return y
