@@ -5,6 +5,7 @@ import functools
 import os
 from typing import NamedTuple
 
+from mge_syncbn.codegen import jit
 from mge_syncbn.codegen.abi import ENTRY
 from mge_syncbn.codegen.cpu.program import generate
 from mge_syncbn.codegen.cpu.schedule import Host
@@ -12,7 +13,6 @@ from mge_syncbn.comm.environment import local_rank_count
 from mge_syncbn.ir.graph import Graph
 from mge_syncbn.ir.types import Layout
 from mge_syncbn.passes.fuse import fuse
-from mge_syncbn.runtime import jit
 from mge_syncbn.runtime.kernel import Kernel
 
 

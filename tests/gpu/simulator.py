@@ -16,10 +16,10 @@ from typing import NamedTuple
 import numpy as np
 from greenlet import getcurrent, greenlet
 
+from mge_syncbn.codegen import jit
 from mge_syncbn.codegen.gpu.block import SHARED, SHARED_ROWS
 from mge_syncbn.codegen.gpu.launcher import DriverCalls, Function
 from mge_syncbn.codegen.gpu.schedule import THREADS, Tuning
-from mge_syncbn.runtime import jit
 from mge_syncbn.runtime.cuda.device import Gpu
 from mge_syncbn.runtime.cuda.driver import CudaError
 from tests.calls import guarded_like
@@ -165,12 +165,15 @@ class Simulator:
         assert all(0 < size <= most for size, most in zip(grid, MOST_BLOCKS, strict=True)), grid
         assert (*sizes[3:], extra) == (THREADS, 1, 1, 0, None)
         self.launches.append(Launch(name, tuple(grid[:2]), stream))
-        blocks = list(itertools.product(*map(range, grid[:2])))
         self._words[MISALIGNED] = 0
-        for block in self._random.sample(blocks, len(blocks)):
+        for block in self.blocks(*grid[:2]):
             self._words[1:3] = block
             self._run_block(lambda: start(index, parameters))
         assert not self._words[MISALIGNED], "an access is misaligned"
+
+    def blocks(self, *grid):
+        blocks = list(itertools.product(*map(range, grid)))
+        return self._random.sample(blocks, len(blocks))
 
     def _run_block(self, run):
         self._shared.view(np.uint8)[:] = 0xFF

@@ -4,11 +4,11 @@ import functools
 
 from llvmlite import binding, ir
 
+from mge_syncbn.codegen import jit
 from mge_syncbn.codegen.gpu.kernel import generate
 from mge_syncbn.ir.graph import Graph
 from mge_syncbn.ir.types import Layout
 from mge_syncbn.passes.fuse import fuse
-from mge_syncbn.runtime import jit
 
 # LLVM ends the process on a name that it does not know. PTX also runs on every later card.
 TARGETS = {f"sm_{number}": number for number in (70, 72, 75, 80, 86, 87, 89, 90, 100, 120)}

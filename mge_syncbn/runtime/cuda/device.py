@@ -6,6 +6,7 @@ from typing import Protocol
 
 from llvmlite import ir
 
+from mge_syncbn.codegen import jit
 from mge_syncbn.codegen.abi import ENTRY
 from mge_syncbn.codegen.gpu.kernel import generate
 from mge_syncbn.codegen.gpu.launcher import DriverCalls, Function, generate_launcher
@@ -14,7 +15,6 @@ from mge_syncbn.codegen.gpu.workspace import Workspace
 from mge_syncbn.ir.graph import Graph
 from mge_syncbn.ir.types import Layout
 from mge_syncbn.passes.fuse import fuse
-from mge_syncbn.runtime import jit
 from mge_syncbn.runtime.cuda.driver import Card
 from mge_syncbn.runtime.kernel import Kernel
 
