@@ -10,12 +10,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mge_syncbn.dsl.instantiate import Context
 from mge_syncbn.frontends.numpy import Call
 from mge_syncbn.frontends.subgraphs import specialise
-from mge_syncbn.ir.interpreter import convert
-from mge_syncbn.ir.types import DType, Layout
+from mge_syncbn.ir.graph import Graph, write
+from mge_syncbn.ir.interpreter import convert, interpret
+from mge_syncbn.ir.nodes import read
+from mge_syncbn.ir.types import Buffer, DType, Extent, Layout
 from mge_syncbn.layer import ROLES, Options, prepare
+from mge_syncbn.passes.precision import assign_precision
 from mge_syncbn.runtime.cpu import default_cpu
+from tests.random_graphs import EXTENTS
 from tests.reference import Result, relative_error
 
 TOLERANCES = {"float64": 1e-11, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
@@ -69,9 +74,25 @@ class GuardedCall(Call):
         return guarded_like(super()._allocate(buffer), self.guards_end)
 
 
+@dataclass(frozen=True)
+class InterpretedCall(Call):
+    """Runs each segment in the interpreter, at the precision that a back end would use."""
+
+    def _launch(self, step, slots):
+        inputs = [decode(slots[index]) for index in step.reads]
+        outputs = interpret(assign_precision(step.segment), inputs, self.shape, self.numbers)
+        return [
+            encode(a, b.dtype.value) for a, b in zip(outputs, step.segment.outputs, strict=True)
+        ]
+
+
 def operation_of(op, inputs, is_synchronized=False):
     """What a `@subgraph` compiles to for these arrays."""
     return specialise(op.record, tuple(map(describe, inputs)), is_synchronized).operation
+
+
+def segments_of(*operations):
+    return [step.segment for operation in operations for step in operation.steps if step.segment]
 
 
 def full_derivative(operation):
@@ -146,3 +167,12 @@ def assert_results_close(actual, expected, tolerance):
         if value is not None
     }
     assert max(errors.values()) <= tolerance, (actual.y.shape, errors)
+
+
+def written_graph(graph, dtype="float64"):
+    """A `RandomGraph` on 3-D input as IR that no pass has touched."""
+    dtype = DType(dtype)
+    inputs = tuple(Buffer(f"in{k}", dtype, Extent(extent)) for k, extent in enumerate(EXTENTS))
+    values = graph.op.inline(Context(3, 2, graph.synchronized), *map(read, inputs))
+    stores = (write(Buffer(f"out{k}", dtype, v.extent), v, True) for k, v in enumerate(values))
+    return Graph(graph.op.name, inputs, tuple(stores))

@@ -58,7 +58,7 @@ def convert(value: Value, source: DType, target: DType, native_half: bool) -> Va
         single = value.to(F32)
         return single.to(F16).bitcast(I16) if native_half else _to_float16_by_arithmetic(single)
     if value.is_float and not target.is_float:
-        # Out of range, the conversion would be undefined. NumPy gives the lowest integer.
+        # Out of range, the conversion would be undefined. The interpreter gives the lowest.
         limit = 2.0 ** (8 * target.bytes - 1)
         value = (value.intrinsic("fabs") < limit).select(value, -limit)
     return value.to(LLVM_TYPES[target])

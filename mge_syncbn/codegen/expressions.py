@@ -38,7 +38,7 @@ INSTRUCTIONS: dict[str, Callable[..., Value]] = {
 }
 
 # Rough instruction counts, where an op is more than one. Skeletons unroll only cheap bodies.
-COSTS = {"exp": 25, "expm1": 30, "sigmoid": 30, "log": 35, "log1p": 40, "pow": 80}
+COSTS = {"exp": 25, "expm1": 30, "sigmoid": 30, "log": 35, "log1p": 40, "pow": 80, "sum_ranks": 25}
 
 
 def cost(nodes: Iterable[Node]) -> int:

@@ -1,13 +1,14 @@
 """A call's buffers and shape as generated code sees them, and the loads and stores on them."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 
 from mge_syncbn.codegen.abi import Argument
 from mge_syncbn.codegen.builder import F64, I64, Code, Pointer, Value, Variable
 from mge_syncbn.codegen.conversions import LLVM_TYPES
 from mge_syncbn.codegen.expressions import Expressions
 from mge_syncbn.ir.graph import Store
-from mge_syncbn.ir.nodes import Node
+from mge_syncbn.ir.nodes import Node, walk
 from mge_syncbn.ir.types import MAX_NDIM, Buffer, Extent, Layout, Place, Span
 
 
@@ -61,14 +62,18 @@ class Frame:
                 case "sample":
                     return self._sample(node, channel, lanes)
                 case "sum_ranks":
+                    # Earlier totals come first: nested loops would cost ranks ** depth.
+                    earlier = {n: values(n) for n in walk(node.args) if n.op == "sum_ranks"}
                     result = Variable(self.code.constant(F64, 0, lanes))
                     with self.code.loop(0, self.argument(Argument.RANKS)) as row:
-                        result.value += self.channel_values(channel, lanes, total, row)(*node.args)
+                        of_row = self.channel_values(channel, lanes, total, row)
+                        result.value += replace(of_row, known=earlier)(*node.args)
                     return result.value
                 case _:
                     return total(node)
 
-        return Expressions(self.code, lanes, self.native_half, leaf)
+        values = Expressions(self.code, lanes, self.native_half, leaf)
+        return values
 
     def store_small(self, stores: Iterable[Store], channel: Value, values: Expressions) -> None:
         # An output may overwrite an input, so every value comes before the first store.

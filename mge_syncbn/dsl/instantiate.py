@@ -22,6 +22,8 @@ from mge_syncbn.ir.types import DType, Extent
 
 Shape = tuple[int | Node, ...]  # a size that varies between calls is a `dim` node
 
+FRACTIONAL = ("/", "**", "exp", "log1p")  # ops that make floats of integers
+
 
 class Typed(NamedTuple):
     """A float64 node or a shape, and the dtype that it has if it becomes an output."""
@@ -87,7 +89,9 @@ def _reduce(op: Reduce, operands: Sequence[Typed], context: Context) -> Typed:
     value, expected = operands[0].node, context.shape_of(Extent.CHANNEL)
     if op.axis == 0 and context.ndim != 2:
         raise GraphError(f"{op} does not give a per-channel shape for {context.ndim}-D input")
-    if op.axis is None and (target := operands[1].value) != expected:
+    # A one-channel layer's parameter of shape (1,) looks like a scalar.
+    accepted = (expected, (1,)) if context.channels == 1 else (expected,)
+    if op.axis is None and (target := operands[1].value) not in accepted:
         if isinstance(target, Node):
             raise GraphError("Reduce needs a shape as its second operand")
         sizes = tuple(context.channels if size is CHANNELS else size for size in target)
@@ -126,7 +130,7 @@ def _apply(op: object, operands: Sequence[Typed], context: Context) -> Typed:
             return Typed(context.all_reduce(operands[0].node), operands[0].dtype)
     result = ELEMENTWISE[op, len(operands)](*(operand.node for operand in operands))
     dtype = _result_dtype(operands)
-    return Typed(result, DType.FLOAT32 if op == "/" and not dtype.is_float else dtype)
+    return Typed(result, DType.FLOAT32 if op in FRACTIONAL and not dtype.is_float else dtype)
 
 
 def instantiate(record: Record, inputs: Sequence[Typed], context: Context) -> list[Typed]:

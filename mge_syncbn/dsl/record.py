@@ -42,6 +42,9 @@ class Var:
     args: tuple["Var", ...]
     line: str
 
+    def __bool__(self) -> bool:
+        raise TypeError("a subgraph's values are not known while it is built: use WhereGreater")
+
 
 Body = Callable[..., tuple[Sequence[Var], Sequence[bool]]]
 
@@ -106,6 +109,8 @@ def _checked_constant(value: object, dtype: DType) -> Constant:
         return Constant(float(array.item() if dtype.is_float else int(array.item())), dtype)
     if dtype.is_float or array.ndim != 1 or not 0 < array.size <= MAX_NDIM:
         raise GraphError("a constant is one number or an int32 shape; pass an array as an input")
+    if not all(0 <= size < 2**31 and size == int(size) for size in array.tolist()):
+        raise GraphError(f"the constant {value!r} is not a shape")
     return Constant(tuple(int(size) for size in array), dtype)
 
 

@@ -66,13 +66,20 @@ def layout_of(array: Array) -> Layout:
     return preferred_layout(array.shape, is_last and not array.flags.c_contiguous)
 
 
+def _native(array: Array) -> Array:
+    if isinstance(array, np.ma.MaskedArray):
+        raise TypeError("a masked array's mask would be ignored: pass its `filled()` values")
+    return np.asarray(array, array.dtype.newbyteorder("="))
+
+
 def call_subgraph(record: Record, inputs: Sequence[Any], group: Any) -> tuple[Array, ...]:
     group = (group or mpi.world()) if communicates(record) else None
+    inputs = [value if is_number(value) else _native(value) for value in inputs]
     described = tuple(None if is_number(a) else (a.shape, a.dtype, "cpu") for a in inputs)
     special = specialise(record, described, bool(group and group.size > 1), (DType.BFLOAT16,))
     results: list[Array] = []
     if operation := special.operation:
-        arrays = [np.asarray(array) for array in inputs if not is_number(array)]
+        arrays = [array for array in inputs if not is_number(array)]
         full = (array for array in arrays if array.shape == special.shape)
         layout = next(map(layout_of, full), Layout.CHANNELS_LAST)
         call = Call(special.shape, layout, [float(a) for a in inputs if is_number(a)], group)

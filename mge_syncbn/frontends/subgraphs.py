@@ -1,18 +1,18 @@
 """A user's subgraph, specialised to the tensors of one call. Every front end shares this."""
 
 import importlib
-import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from numbers import Real
 from typing import Any, NamedTuple
 
-from mge_syncbn.dsl.dialect import AllReduce, GetVarShape, Reduce
+from mge_syncbn.dsl.classify import classify, full_shape
+from mge_syncbn.dsl.dialect import AllReduce
 from mge_syncbn.dsl.instantiate import Context, Shape, Typed, instantiate
-from mge_syncbn.dsl.record import Record
+from mge_syncbn.dsl.record import Record, located
 from mge_syncbn.ir.graph import Graph, write
 from mge_syncbn.ir.nodes import Node, read, runtime_scalar
-from mge_syncbn.ir.types import MAX_NDIM, Buffer, DType, Extent
+from mge_syncbn.ir.types import Buffer, DType
 from mge_syncbn.layer import Description, choice
 from mge_syncbn.runtime.operation import Operation, operation_for
 
@@ -48,44 +48,6 @@ def communicates(record: Record) -> bool:
     return any(isinstance(var.op, AllReduce) for var in record.values)
 
 
-def _classify(record: Record, shapes: dict[int, tuple[int, ...]]) -> tuple[Any, dict[int, Extent]]:
-    """The shape that the inputs broadcast to, and each input's extent."""
-    first = max(
-        shapes,
-        key=lambda k: (
-            len(shapes[k]) > 1,
-            _spans_batch(shapes[k]),
-            len(shapes[k]),
-            math.prod(shapes[k]),
-        ),
-    )
-    full = shapes[first] if len(shapes[first]) > 1 else (1, math.prod(shapes[first]))
-    if len(full) > MAX_NDIM or full[1] == 0:
-        raise ValueError(
-            f"{record.name}: expected up to {MAX_NDIM}-D input with channels, got {full}"
-        )
-    # With one value per channel, only the body can tell whether the input is the data.
-    reduces = any(isinstance(var.op, Reduce | GetVarShape) for var in record.values)
-    extents = {}
-    for index, shape in shapes.items():
-        if shape == full and (_spans_batch(shape) or (index == first and reduces)):
-            extents[index] = Extent.FULL
-        elif math.prod(shape) == 1 and (full[1] > 1 or len(shape) <= 1):
-            extents[index] = Extent.SCALAR
-        elif math.prod(shape) == max(shape) == full[1] and not _spans_batch(shape):
-            extents[index] = Extent.CHANNEL
-        else:
-            raise ValueError(
-                f"{record.name}: input {index} has shape {shape}, which is neither the full shape "
-                f"{full}, nor one value for each of its {full[1]} channels, nor a scalar"
-            )
-    return full, extents
-
-
-def _spans_batch(shape: tuple[int, ...]) -> bool:
-    return len(shape) > 1 and any(size != 1 for size in (shape[0], *shape[2:]))
-
-
 def _sizes(shape: Shape, full: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(full[size.attr] if isinstance(size, Node) else size for size in shape)
 
@@ -101,11 +63,11 @@ def specialise(
     tensors = {index: tensor for index, tensor in enumerate(inputs) if tensor is not None}
     if len(devices := dict.fromkeys(device for _, _, device in tensors.values())) > 1:
         raise ValueError(f"{record.name}: inputs are on several devices: {list(devices)}")
-    full, extents = _classify(record, {index: tuple(t[0]) for index, t in tensors.items()})
-    buffers = {k: Buffer(f"in{k}", DType.of(t[1]), extents[k]) for k, t in tensors.items()}
-    for buffer in buffers.values():
-        if buffer.extent is Extent.FULL and not buffer.dtype.is_float:
-            raise TypeError(f"{record.name}: full-size inputs must be floats, not {buffer.dtype}")
+    shapes = {index: tuple(shape) for index, (shape, _, _) in tensors.items()}
+    dtypes = {index: DType.of(dtype) for index, (_, dtype, _) in tensors.items()}
+    full = full_shape(record, shapes)
+    extents = classify(record, shapes, dtypes, full)
+    buffers = {k: Buffer(f"in{k}", dtypes[k], extents[k]) for k in tensors}
 
     numbers = (Typed(runtime_scalar("number", k), record.dtype) for k in range(len(inputs)))
     typed = [
@@ -113,7 +75,7 @@ def specialise(
         for k in range(len(inputs))
     ]
     context = Context(len(full), full[1], is_synchronized)
-    is_flat = all(len(shape) <= 1 for shape, _, _ in tensors.values())
+    is_flat = all(len(shape) <= 1 for shape in shapes.values())
     stores, outputs = [], []
     for index, (value, dtype) in enumerate(instantiate(record, typed, context)):
         if dtype in absent_dtypes:
@@ -126,7 +88,8 @@ def specialise(
         else:
             outputs.append((_sizes(value, full), dtype))
     graph = Graph(record.name, tuple(buffers.values()), tuple(stores))
-    operation = operation_for(graph, record.name) if stores else None
+    with located(record.name, record.line):
+        operation = operation_for(graph, record.name) if stores else None
     return Specialised(operation, full, tuple(outputs))
 
 

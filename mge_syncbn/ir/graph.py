@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from mge_syncbn.ir.nodes import GraphError, Node, broadcast, cast, loaded_buffers, walk
+from mge_syncbn.ir.nodes import GraphError, Node, broadcast, cast, walk
 from mge_syncbn.ir.types import Buffer, Place
 
 
@@ -57,11 +57,18 @@ def verify(graph: Graph) -> None:
         raise GraphError(f"{graph.name}: two buffers share a name")
     if len({store.place for store in graph.stores}) != len(graph.stores):
         raise GraphError(f"{graph.name}: two values are stored in one place")
-    for buffer in loaded_buffers(graph.values):
-        if buffer not in buffers:
-            raise GraphError(f"{graph.name}: {buffer.name} is read but is not one of its buffers")
+    readable = set(graph.inputs)
+    seen: set[Node] = set()
     for store in graph.stores:
         buffer, value = store.place.buffer, store.value
+        for node in walk([value], seen.__contains__):
+            if node.op == "load" and node.attr.buffer not in readable:
+                raise GraphError(
+                    f"{graph.name}: {node.attr} is read before anything is stored in it"
+                )
+            seen.add(node)
+        if value.is_full:
+            readable.add(buffer)
         fits = not value.is_full if buffer.pack else value.extent is buffer.extent
         if not fits or value.dtype is not buffer.dtype:
             raise GraphError(f"{graph.name}: {value} cannot be stored in {buffer}")

@@ -17,15 +17,24 @@ Array = NDArray[Any]
 
 
 def convert(value: Any, dtype: DType) -> Array:
-    """`value` rounded to `dtype`. NumPy has no bfloat16, so float32 holds those numbers."""
+    """`value` rounded to `dtype`. NumPy has no bfloat16, so float32 holds those numbers.
+
+    The way to 16 bits leads through float32. What fits no integer becomes the lowest one.
+    """
     with np.errstate(all="ignore"):
-        if dtype is not DType.BFLOAT16:
-            return np.asarray(value).astype(dtype.value, copy=False)
-        single = np.asarray(value, np.float32)
+        value = np.asarray(value)
+        if dtype in (DType.INT32, DType.INT64) and value.dtype.kind == "f":
+            limit = np.full(1, 2.0 ** (8 * dtype.bytes - 1))
+            value = np.where(np.abs(value) < limit, value, -limit).reshape(value.shape)
+        if dtype.bytes != 2:
+            return value.astype(dtype.value, copy=False)
+        single = value.astype(np.float32, copy=False)
+        if dtype is DType.FLOAT16:
+            return single.astype(np.float16)
         bits = single.view(np.uint32).astype(np.uint64)
         nearest = bits + np.uint64(0x7FFF) + (bits // np.uint64(1 << 16)) % np.uint64(2)
         upper = np.asarray(nearest & np.uint64(0xFFFF0000)).astype(np.uint32)
-        return np.where(np.isnan(single), single, upper.view(np.float32))
+        return np.where(np.isnan(single), np.float32("nan"), upper.view(np.float32))
 
 
 def apply_elementwise(node: Node, operands: Sequence[Array]) -> Array:

@@ -161,9 +161,14 @@ def broadcast(value: Node, extent: Extent) -> Node:
     return value if value.extent >= extent else make("broadcast", value, attr=extent)
 
 
+def unless_empty(total: Node) -> Node:
+    """A sum over no elements is zero, even where the formula for it gives NaN."""
+    return select(SIZE > 0, total, 0)
+
+
 def channel_sum(value: Node) -> Node:
     """The sum over a channel's elements, to which a smaller value is first broadcast."""
-    return make("sum", value) if value.is_full else value * SIZE
+    return make("sum", value) if value.is_full else unless_empty(value * SIZE)
 
 
 def select(condition: Node, if_true: Operand, if_false: Operand) -> Node:

@@ -66,7 +66,7 @@ def _exchange(
         return times[node] < arrival and node.dtype is DType.FLOAT64
 
     def local_parts(operand: Node) -> list[Node]:
-        nodes = walk([operand], lambda node: is_ready(node) or node in collectives)
+        nodes = walk([operand], lambda node: is_ready(node) or node.op == "all_reduce")
         return [node for node in nodes if is_ready(node) and node.op != "const"]
 
     # An operand that is the same on every rank still has to count the ranks.
@@ -94,21 +94,29 @@ def _rereads(value: Node, written: Sequence[Store]) -> dict[Node, Node]:
     chosen: dict[Node, Node] = {}
     for store in written:
         exact = uncast(store.value)
-        if exact.dtype is DType.FLOAT64 and store.value.dtype.is_float:
+        if exact.dtype is DType.FLOAT64:
             candidate = chosen | {exact: cast(load(store.place, Extent.FULL), exact.dtype)}
             chosen = min(chosen, candidate, key=tensors_read)
     return chosen
 
 
 def _reuse_outputs(graph: Graph, times: Mapping[Node, Time]) -> dict[Store, Node]:
-    """Each store's value, reading earlier full-size outputs where that saves passes."""
+    """Each store's value, earliest first, reading earlier outputs where that saves passes."""
     full_stores = [store for store in graph.stores if store.value.is_full]
+    # Reading a rounded value back must cost no more digits than the other tensors have.
+    dtypes = {b.dtype for b in graph.inputs + graph.outputs if b.extent is Extent.FULL}
+    precise = [
+        store
+        for store in full_stores
+        if store.value.dtype.is_float
+        and all(other.bytes < store.value.dtype.bytes for other in dtypes - {store.value.dtype})
+    ]
     untouched = {node: node for node in graph.nodes if not node.is_full}
-    values = {store: store.value for store in graph.stores}
-    for store in full_stores:
-        earlier = [other for other in full_stores if times[other.value] < times[store.value]]
+    values = {}
+    for store in sorted(full_stores, key=lambda store: times[store.value]):
+        earlier = [other for other in precise if times[other.value] < times[store.value]]
         (values[store],) = substitute([store.value], untouched | _rereads(store.value, earlier))
-    return values
+    return values | {store: store.value for store in graph.stores if not store.value.is_full}
 
 
 def _segment(name: str, stores: list[Store], available: Mapping[Node, Node]) -> Graph:

@@ -53,7 +53,7 @@ def _moments(value: Node, lanes: DType) -> tuple[Node, Node]:
     first, second = make("sum", offset), make("sum", offset * offset)
     origin = cast(origin, WIDE)
     total = first + SIZE * origin
-    return total, second + origin * (first + total)
+    return total, select(is_finite(second), second + origin * (first + total), second)
 
 
 def _narrow(node: Node, args: list[Node]) -> Node:

@@ -2,7 +2,16 @@
 
 from mge_syncbn.ir.graph import Graph
 from mge_syncbn.ir.interpreter import apply_elementwise, convert
-from mge_syncbn.ir.nodes import Node, broadcast, cast, channel_sum, const, make, uncast
+from mge_syncbn.ir.nodes import (
+    Node,
+    broadcast,
+    cast,
+    channel_sum,
+    const,
+    make,
+    uncast,
+    unless_empty,
+)
 from mge_syncbn.ir.ops import Kind
 from mge_syncbn.ir.types import DType
 from mge_syncbn.passes.rewrite import Rule, rewrite
@@ -71,6 +80,8 @@ def expand_constant_powers(node: Node) -> Node | None:
     base, power = node.args[0], node.args[1].attr
     if not (2 * power).is_integer() or abs(power) > LARGEST_EXPANDED_POWER:
         return None
+    if power > 1 and not power.is_integer():
+        return None  # as sqrt(x) * x, its slope at zero would be 0 * inf
     if power < 0:
         return 1 / base**-power
     if power == 0:
@@ -101,14 +112,16 @@ def hoist_out_of_sums(node: Node) -> Node | None:
     if node.op != "sum" or node.args[0].dtype is not DType.FLOAT64:
         return None
     (term,) = node.args
-    match term.op, term.args:
-        case "neg", (a,):
-            return -channel_sum(a)
-        case "mul" | "div", (a, factor) if not factor.is_full:
-            return make(term.op, channel_sum(a), factor)
-        case "broadcast", (a,):
-            return broadcast(channel_sum(a), node.extent)
-    return None
+    outer = []
+    while term.op == "neg" or (term.op in ("mul", "div") and not term.args[1].is_full):
+        outer.append(term)
+        term = term.args[0]
+    if not outer and term.op != "broadcast":
+        return None
+    total = broadcast(channel_sum(term.args[0] if term.op == "broadcast" else term), node.extent)
+    for step in reversed(outer):
+        total = make(step.op, total, *step.args[1:])
+    return unless_empty(total) if any(step.op != "neg" for step in outer) else total
 
 
 RULES: tuple[Rule, ...] = (

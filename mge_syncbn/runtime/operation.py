@@ -15,6 +15,7 @@ from mge_syncbn.passes.autodiff import gradients
 from mge_syncbn.passes.partition import Exchange, partition
 from mge_syncbn.passes.rewrite import rewrite
 from mge_syncbn.passes.simplify import RULES, simplify
+from mge_syncbn.runtime.budget import check_budget
 from mge_syncbn.runtime.kernel import Device, Kernel
 
 Tensor = TypeVar("Tensor")
@@ -81,6 +82,7 @@ class Operation:
         self.operands = (*packs, *graph.inputs)
         bound = replace(self.graph, inputs=self.operands).with_values(values)
         self.plan = partition(bound, prefix=f"backward{order}" if order else "forward")
+        check_budget(self.plan, graph.name, self.direction)
 
         made = (buffer for step in self.plan.steps for buffer in step.outputs)
         self.slots = tuple(dict.fromkeys((*self.operands, *graph.outputs, *made)))
