@@ -167,9 +167,10 @@ def _running_updates(
         momentum = 1 / count if variant.is_cumulative else momentum
         stores.append(write(updated("count"), count))
 
-    # Too few values give 0 / 0 or 0 * inf here, so one rule covers them and overflows alike.
+    # Too few values have no variance, so one rule covers them and overflows alike.
     lost = 1 if variant.weighting is Weighting.VALUES else 0
-    batch = {"running_mean": mean, "running_var": var * (size / maximum(size - lost, 0))}
+    unbiased = select(size > lost, var * (size / (size - lost)), float("nan"))
+    batch = {"running_mean": mean, "running_var": unbiased}
     old = {role: read(buffers[role]) for role in batch if role in buffers}
     new = {role: old[role] * (1 - momentum) + batch[role] * momentum for role in old}
     checked = [
@@ -212,5 +213,6 @@ def layer_graph(
         return graph, ()
     assert activation.invert is not None
     z_again = activation.invert(read(y), ACTIVATION_PARAM)
-    centred = (z_again - bias) * (make("sqrt", var + EPS) / weight) + mean
+    guarded = maximum(var, EPS) if variant.eps_mode == "max" else var + EPS
+    centred = (z_again - bias) * (make("sqrt", guarded) / weight) + mean
     return graph, ((z, z_again), (x - origin, centred + (centre - origin)), (x - centre, centred))
