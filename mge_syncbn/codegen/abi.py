@@ -6,6 +6,7 @@
 specialised on dtypes and layout only: it is right for every shape.
 """
 
+import ctypes
 import struct
 from collections.abc import Sequence
 from enum import IntEnum
@@ -13,6 +14,7 @@ from enum import IntEnum
 from mge_syncbn.ir.types import MAX_NDIM
 
 ENTRY = "entry"
+Entry = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_void_p)
 
 
 class Argument(IntEnum):

@@ -39,14 +39,14 @@ def communicator(group: AnyGroup) -> Communicator[Tensor] | None:
     resolved = resolve_group(group)
     if resolved is None:
         return None
-    kind = _OverMpi if isinstance(resolved, MpiGroup) else _OverMegEngine
+    kind = OverMpi if isinstance(resolved, MpiGroup) else _OverMegEngine
     # Asking for the rank also refuses a group that this rank is not in.
     rank, size = resolved.rank, resolved.size
     return kind(resolved, rank, size) if size > 1 else None
 
 
 def refuse_trace(purpose: Purpose | str) -> None:
-    """MPI runs on the host, outside the graph, so a trace would replay its first result."""
+    """A trace would replay a first result from the host, or reorder the rounds in its queue."""
     if is_tracing():
         raise RuntimeError(
             f"jit.trace cannot record {purpose} across MPI ranks. Run this step without "
@@ -66,7 +66,7 @@ class _OverMegEngine:
 
 
 @dataclass(slots=True)
-class _OverMpi:
+class OverMpi:
     group: MpiGroup
     rank: int
     size: int

@@ -31,19 +31,22 @@ class MpiGroup:
     @functools.cached_property
     def rank(self) -> int:
         own, _ = _place_in_world()
-        if own not in self._members:
-            raise ValueError(f"rank {own} is not in the group of ranks {list(self._members)}")
-        return self._members.index(own)
+        if own not in self.members:
+            raise ValueError(f"rank {own} is not in the group of ranks {list(self.members)}")
+        return self.members.index(own)
 
     @functools.cached_property
     def size(self) -> int:
-        return len(self._members)
+        return len(self.members)
 
     def gather(self, message: Array, purpose: Purpose | str) -> Array:
         """Return every rank's 1-D `message`, joined in rank order."""
         _check_message(message)
-        label = _label(purpose, self._members, message.dtype, message.size)
-        return self._gather(message, label)
+        return self._gather(message, self.label(purpose, message.dtype, message.size))
+
+    def label(self, purpose: Purpose | str, dtype: np.dtype[Any], length: int) -> bytes:
+        """What a gather of such a message is known by."""
+        return _label(purpose, self.members, dtype, length)
 
     def sum(self, values: Array, purpose: str, detail: object = None, divisor: int = 1) -> Array:
         """Return the sum of every rank's 1-D floats over `divisor`, with the same bits on all.
@@ -64,7 +67,7 @@ class MpiGroup:
         return self._combine(values, operator.itemgetter(0), purpose, detail)
 
     @functools.cached_property
-    def _members(self) -> tuple[int, ...]:
+    def members(self) -> tuple[int, ...]:
         _, size = _place_in_world()
         if self.ranks is None:
             return tuple(range(size))
@@ -79,21 +82,24 @@ class MpiGroup:
     ) -> Array:
         """Each rank combines one slice for all, so its traffic does not grow with the group."""
         _check_message(values)
-        label = _label(purpose, self._members, values.dtype, values.size, repr(detail))
+        label = _label(purpose, self.members, values.dtype, values.size, repr(detail))
         slices = np.pad(values, (0, -values.size % self.size)).reshape(self.size, -1)
         rows = self._exchange(label, slices.view(np.uint8), slices[0])
         return self._gather(combine(rows), label)[: values.size]
 
     def _gather(self, message: Array, label: bytes) -> Array:
-        outgoing = [np.ascontiguousarray(message).view(np.uint8)] * self.size
+        data = np.ascontiguousarray(message).view(np.uint8)
+        outgoing = np.broadcast_to(data, (self.size, data.size))
         return self._exchange(label, outgoing, message).reshape(-1)
 
-    def _exchange(self, label: bytes, outgoing: list[Array] | Array, like: Array) -> Array:
+    def _exchange(self, label: bytes, outgoing: Array, like: Array) -> Array:
         rows = np.empty((self.size, like.size), like.dtype)
         incoming = rows.view(np.uint8)
-        incoming[self.rank] = outgoing[self.rank]
         if job := current_job():
-            job.exchange(label, self._members, outgoing, incoming)
+            _ = self.rank  # Refuses a rank that is not in the group.
+            job.exchange(label, self.members, outgoing, incoming)
+        else:
+            incoming[...] = outgoing
         return rows
 
 

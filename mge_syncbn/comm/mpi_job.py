@@ -15,37 +15,38 @@ import functools
 import hashlib
 import os
 import signal
+import struct
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType, TracebackType
 from typing import TYPE_CHECKING, Any, NoReturn
 
+import numpy as np
 from numpy.typing import NDArray
 
+from mge_syncbn.codegen.abi import Entry, pack_arguments
 from mge_syncbn.comm import environment
+from mge_syncbn.comm.mpi_round import (
+    DIGEST_BYTES,
+    LABEL_BYTES,
+    LABEL_TAG,
+    LAST_WORDS_MICROSECONDS,
+    LONGEST_NAP_MICROSECONDS,
+    compile_round,
+)
 
 if TYPE_CHECKING:
-    from mpi4py.MPI import Intracomm, Request
+    from mpi4py.MPI import Intracomm
 
-_DIGEST_BYTES = 16
-_LABEL_BYTES = 240
-_LABEL_TAG, _PAYLOAD_TAG = 0, 1
-
-# A rank polls eagerly at first, then naps for a hundredth of the time that it has waited.
-_EAGER_SECONDS = 0.02
-_LONGEST_NAP = 0.01
+_MOST_BYTES = 1 << 30  # MPI counts in ints
 
 
 def make_label(text: str, detail: object = None) -> bytes:
     """A label that shows the start of `text`, and equals another only if all of both agrees."""
-    digest = hashlib.blake2b(repr((text, detail)).encode(), digest_size=_DIGEST_BYTES).digest()
-    return (digest + text.encode())[:_LABEL_BYTES].ljust(_LABEL_BYTES)
-
-
-def _read_label(label: bytes | bytearray) -> str:
-    return label[_DIGEST_BYTES:].decode(errors="ignore").rstrip()
+    digest = hashlib.blake2b(repr((text, detail)).encode(), digest_size=DIGEST_BYTES).digest()
+    return (digest + text.encode())[: LABEL_BYTES - 1].ljust(LABEL_BYTES, b"\0")
 
 
 _FAREWELL = make_label("its exit")
@@ -62,6 +63,8 @@ class Job:
         self._lock = threading.Lock()
         self._owner: int | None = os.getpid()
         self._neighbours: dict[int, int] = {}
+        self._queued: tuple[object, Callable[[], None]] | None = None
+        self.round_address = compile_round(mpi, channel.handle, self.rank)
         atexit.register(self._leave)
 
     @property
@@ -69,25 +72,62 @@ class Job:
         """False in a forked child, and once this rank has left."""
         return self._owner == os.getpid() and not self._mpi.Is_finalized()
 
-    def exchange(
+    def require_open(self, label: bytes) -> None:
+        if not self.is_open:
+            purpose = label[DIGEST_BYTES:].decode(errors="ignore").rstrip("\0")
+            raise RuntimeError(
+                f"{purpose} needs the other ranks, which a forked child of "
+                f"rank {self.rank} (or a rank that has left the job) cannot reach"
+            )
+
+    def describe_round(
         self,
         label: bytes,
         peers: Sequence[int],
-        outgoing: Sequence[NDArray[Any]] | NDArray[Any],
-        incoming: NDArray[Any],
-    ) -> None:
-        """Send the bytes `outgoing[i]` to each other rank `peers[i]`, which fills `incoming[i]`."""
-        if not self.is_open:
-            raise RuntimeError(
-                f"{_read_label(label)} needs the other ranks, which a forked child of "
-                f"rank {self.rank} (or a rank that has left the job) cannot reach"
-            )
+        length: int,
+        strides: tuple[int, int],
+        timeout: float,
+        called_from_python: bool = False,
+    ) -> list[int]:
+        """The words of a `Round`. They point into `label`, which must outlive them."""
+        labels = (np.frombuffer(text, np.uint8).ctypes.data for text in (label, _FAREWELL))
+        limit = int(min(timeout * 1e6, 2**62))
+        members = (word for peer in peers for word in (peer, self._neighbours.get(peer, 0)))
+        return [*labels, length, *strides, limit, called_from_python, len(peers), *members]
+
+    @contextlib.contextmanager
+    def turn(self, caller: object, finish: Callable[[], None] | None = None) -> Iterator[None]:
+        """Rounds must keep their order. A caller that only queues them says how to `finish`."""
         with self._lock:
-            try:
-                self._exchange(label, peers, outgoing, incoming)
-            except BaseException as error:
-                # Messages are in flight, so no later exchange could be trusted.
-                self._fail(label, f"it was interrupted by {error!r}")
+            if self._queued and self._queued[0] != caller:
+                self._queued[1]()
+            self._queued = None if finish is None else (caller, finish)
+            _flush_output()  # a failing round ends the process without Python
+            yield
+
+    def finish_queued(self) -> None:
+        if self.is_open:
+            with self.turn(self):
+                pass
+
+    def exchange(
+        self, label: bytes, peers: Sequence[int], outgoing: NDArray[Any], incoming: NDArray[Any]
+    ) -> None:
+        """Send the bytes `outgoing[i]` to each rank `peers[i]`, which fills `incoming[i]`."""
+        self.require_open(label)
+        length, strides = incoming.shape[1], (outgoing.strides[0], incoming.strides[0])
+        with self.turn(self):
+            for start in range(0, max(length, 1), _MOST_BYTES):
+                piece = min(length - start, _MOST_BYTES)
+                words = self.describe_round(
+                    label, peers, piece, strides, environment.timeout(), True
+                )
+                described = np.array(words, np.int64)
+                buffers = struct.pack(
+                    "2P", outgoing.ctypes.data + start, incoming.ctypes.data + start
+                )
+                arguments = pack_arguments((), len(peers), 0, described.ctypes.data, ())
+                Entry(self.round_address)(buffers, arguments, 0)
 
     def watch_neighbours(self) -> None:
         """Notice at once when a rank on this machine dies. Every rank must call this.
@@ -104,93 +144,31 @@ class Job:
         self._mpi.COMM_WORLD.Abort(status)
         os._exit(status)
 
-    def _exchange(
-        self,
-        label: bytes,
-        peers: Sequence[int],
-        outgoing: Sequence[NDArray[Any]] | NDArray[Any],
-        incoming: NDArray[Any],
-    ) -> None:
-        channel = self._channel
-        others = {peer: index for index, peer in enumerate(peers) if peer != self.rank}
-        labels, arrivals, transfers = {}, {}, {}
-        for peer, index in others.items():
-            labels[peer] = bytearray(_LABEL_BYTES)
-            arrivals[peer] = [channel.Irecv(labels[peer], peer, _LABEL_TAG)]
-            transfers[peer] = [
-                channel.Isend(label, peer, _LABEL_TAG),
-                channel.Isend(outgoing[index], peer, _PAYLOAD_TAG),
-            ]
-        self._wait(label, arrivals)
-        for peer, index in others.items():
-            self._check(label, peer, labels[peer])
-            transfers[peer].append(channel.Irecv(incoming[index], peer, _PAYLOAD_TAG))
-        self._wait(label, transfers)
-
-    def _check(self, label: bytes, peer: int, received: bytearray) -> None:
-        if received == _FAREWELL:
-            self._fail(label, f"rank {peer} has exited")
-        if received != label:
-            theirs = _read_label(received)
-            same_text = theirs == _read_label(label)
-            where = "brings other tensors to it" if same_text else f"is in {theirs}"
-            self._fail(label, f"rank {peer} {where}")
-
-    def _wait(self, label: bytes, requests: Mapping[int, list[Request]]) -> None:
-        done = self._mpi.Request.Testall
-        start = time.monotonic()
-        late = list(requests)
-        while late := [peer for peer in late if not done(requests[peer])]:
-            waited = time.monotonic() - start
-            if waited < _EAGER_SECONDS:
-                os.sched_yield()
-                continue
-            if dead := [peer for peer in late if self._has_died(peer)]:
-                self._fail(label, f"{_name_ranks(dead)} died")
-            if waited > (limit := environment.timeout()):
-                self._fail(
-                    label,
-                    f"{_name_ranks(late)} did not come within {limit:g} s "
-                    f"({environment.TIMEOUT_VARIABLE})",
-                )
-            time.sleep(min(waited / 100, _LONGEST_NAP))
-
-    def _has_died(self, peer: int) -> bool:
-        if peer in self._neighbours:
-            try:
-                os.kill(self._neighbours[peer], 0)
-            except ProcessLookupError:
-                return True
-        return False
-
-    def _fail(self, label: bytes, cause: str) -> NoReturn:
-        self.abort(f"rank {self.rank} is in {_read_label(label)}, but {cause}")
-
     def _leave(self) -> None:
         if not self.is_open:
             return
+        self.finish_queued()
         self._owner = None
         requests = []
         for peer in set(range(self.size)) - {self.rank}:
-            requests.append(self._channel.Isend(_FAREWELL, peer, _LABEL_TAG))
-            requests.append(self._channel.Irecv(bytearray(_LABEL_BYTES), peer, _LABEL_TAG))
+            requests.append(self._channel.Isend(_FAREWELL, peer, LABEL_TAG))
+            requests.append(self._channel.Irecv(bytearray(LABEL_BYTES), peer, LABEL_TAG))
         # No deadline: another rank may evaluate or save for hours. MPI_Finalize would wait for it
         # too, but at the cost of a core.
         while not self._mpi.Request.Testall(requests):
-            time.sleep(_LONGEST_NAP)
+            time.sleep(LONGEST_NAP_MICROSECONDS / 1e6)
 
 
-def _announce_end(reason: str) -> None:
+def _flush_output() -> None:
     with contextlib.suppress(OSError, ValueError):
         sys.stdout.flush()
         sys.stderr.flush()
+
+
+def _announce_end(reason: str) -> None:
+    _flush_output()
     os.write(2, f"mge-syncbn: {reason}. Ending the job.\n".encode())
-    # The launcher drops output that it has not yet forwarded when the job ends.
-    time.sleep(0.1)
-
-
-def _name_ranks(ranks: Sequence[int]) -> str:
-    return " and ".join(f"rank {rank}" for rank in ranks)
+    time.sleep(LAST_WORDS_MICROSECONDS / 1e6)
 
 
 _joining = threading.Lock()

@@ -1,16 +1,14 @@
 """Compiled segments, and what the runtime needs from a device."""
 
-import ctypes
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
 
+from mge_syncbn.codegen.abi import Entry
 from mge_syncbn.ir.graph import Graph
 from mge_syncbn.ir.types import Buffer, Layout
-
-Entry = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_void_p)
 
 
 @dataclass(frozen=True)

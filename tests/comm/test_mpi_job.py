@@ -139,7 +139,7 @@ def catch_an_interruption():
 
 
 def test_an_interrupted_exchange_cannot_be_resumed():
-    assert "interrupted by KeyboardInterrupt" in failure_of(2, catch_an_interruption)
+    assert "a signal interrupted its wait for rank 1" in failure_of(2, catch_an_interruption)
 
 
 def outlast_the_others():

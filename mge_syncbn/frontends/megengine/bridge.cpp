@@ -42,7 +42,8 @@ const char* const DTYPES[] = {"float32", "float16", "bfloat16", "int32"};
 struct Call {
     Entry entry;
     int64_t segment_inputs;  // one more follows them if none is full-size
-    int64_t shape_source, channels, is_channels_last;
+    int64_t shape_source;    // the input that has the full shape; negative if none matters
+    int64_t channels, is_channels_last;
     int64_t spare_samples;  // at the end of each full-size tensor: see padding.py
     int64_t ranks, workers, launcher;
 
@@ -76,7 +77,7 @@ Shape shape_of(const Form& form, const Shape& full) {
 // A traced call meets shapes that Python never saw, so the sizes are checked here.
 void infer_shapes(const vector<Shape>& inputs, const Param& param, vector<Shape>& outputs) {
     const Call& call = call_of(param);
-    const Shape& full = inputs[call.shape_source];
+    const Shape full = call.shape_source < 0 ? Shape({1, 1}) : inputs[call.shape_source];
     const Form* form = call.forms();
     bool fits = full.ndim() >= 2 && full.ndim() <= MAX_NDIM &&
                 full[call.is_channels_last ? full.ndim() - 1 : 1] == size_t(call.channels);
@@ -94,7 +95,7 @@ void infer_shapes(const vector<Shape>& inputs, const Param& param, vector<Shape>
 std::function<void()> bound_call(
         const vector<Tensor>& inputs, const Param& param, vector<Tensor>& outputs, void* stream) {
     const Call& call = call_of(param);
-    const Shape full = inputs[call.shape_source].shape();
+    const Shape full = call.shape_source < 0 ? Shape({1, 1}) : inputs[call.shape_source].shape();
     vector<int64_t> arguments(MAX_NDIM, 1);
     const auto shape = arguments.begin();
     for (size_t axis = 0; axis < full.ndim(); ++axis) shape[axis] = full[axis];

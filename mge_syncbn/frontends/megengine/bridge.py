@@ -6,7 +6,7 @@ import math
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from megengine import Tensor
 from megengine.core._imperative_rt.core2 import apply
@@ -21,6 +21,20 @@ from mge_syncbn.runtime.operation import Shape, Step
 
 DTYPES = [DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16, DType.INT32]
 FULL_SIZE = -1
+
+
+class Header(NamedTuple):
+    """`Call` in bridge.cpp."""
+
+    entry: int
+    segment_inputs: int
+    shape_source: int = -1
+    channels: int = 1
+    is_channels_last: bool = False
+    spare_samples: int = 0
+    ranks: int = 1
+    workers: int = 1
+    launcher: int = 0
 
 
 @dataclass(frozen=True)
@@ -56,11 +70,20 @@ def _op_name(inputs: tuple[DType, ...], outputs: tuple[DType, ...]) -> str:
 
 
 @functools.cache
-def _resident(words: tuple[int, ...]) -> int:
+def resident(words: tuple[int, ...]) -> int:
     """The address of a copy of `words` that is never freed: queues and traces point at it."""
     array = (ctypes.c_int64 * len(words))(*words)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(array))
     return ctypes.addressof(array)
+
+
+def native_op(
+    header: Header, inputs: list[Form], outputs: list[Form], numbers: Sequence[float] = ()
+) -> Any:
+    call = resident((*header, *(word for form in inputs + outputs for word in form.words)))
+    bits = struct.unpack(f"{len(numbers)}q", struct.pack(f"{len(numbers)}d", *numbers))
+    name = _op_name(*(tuple(form.dtype for form in side) for side in (inputs, outputs)))
+    return _make_custom_op(name, {"call": [call, *bits]})
 
 
 def launcher(step: Step, site: Site, shapes: Sequence[Shape | None], device: Device) -> Launcher:
@@ -73,18 +96,20 @@ def launcher(step: Step, site: Site, shapes: Sequence[Shape | None], device: Dev
     outputs = [_form(b, site, shape) for b, shape in zip(segment.outputs, shapes, strict=True)]
     outputs += [_form(buffer, site) for buffer in kernel.workspace]
 
-    source = [form.shape for form in inputs].index(None)
-    # Only NHWC tensors move their channel axis; one value per row is channels-last as it stands.
-    header = (kernel.address, len(segment.inputs), source, site.channels, site.is_nhwc)
-    forms = (word for form in inputs + outputs for word in form.words)
-    is_padded = site.mode == TRACED
-    call = _resident((*header, is_padded, site.ranks, device.workers, device.launcher, *forms))
-    count = len(site.numbers)
-    numbers = struct.unpack(f"{count}q", struct.pack(f"{count}d", *site.numbers))
-    name = _op_name(*(tuple(form.dtype for form in side) for side in (inputs, outputs)))
-    op: Any = _make_custom_op(name, {"call": [call, *numbers]})
+    header = Header(
+        kernel.address,
+        len(segment.inputs),
+        shape_source=[form.shape for form in inputs].index(None),
+        channels=site.channels,
+        is_channels_last=site.is_nhwc,  # one value per row is channels-last with no axis moved
+        spare_samples=int(site.mode == TRACED),
+        ranks=site.ranks,
+        workers=device.workers,
+        launcher=device.launcher,
+    )
+    op = native_op(header, inputs, outputs, site.numbers)
 
     def launch(tensors: list[Tensor], like: Tensor) -> Sequence[Tensor]:
         return apply(op, *tensors, like) if needs_shape else apply(op, *tensors)
 
-    return with_spare_sample(launch, segment, site) if is_padded else launch
+    return with_spare_sample(launch, segment, site) if header.spare_samples else launch

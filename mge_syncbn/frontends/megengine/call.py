@@ -11,11 +11,14 @@ from megengine import functional as F
 from megengine.core._imperative_rt.core2 import get_grad_key, set_grad
 from megengine.core.autodiff.grad import Grad
 
+from mge_syncbn.comm.megengine import OverMpi
 from mge_syncbn.comm.protocol import Communicator
 from mge_syncbn.frontends.megengine import bridge, portable
+from mge_syncbn.frontends.megengine.queued_mpi import QueuedMpi
 from mge_syncbn.frontends.megengine.site import Launcher, Site
 from mge_syncbn.frontends.megengine.tensors import engine_dtype, snapshot
 from mge_syncbn.ir.types import Extent
+from mge_syncbn.runtime.cpu import Cpu
 from mge_syncbn.runtime.operation import NO_HIGHER_ORDER, Derivative, Operation, Shape, Step
 
 Group = Communicator[Tensor] | None
@@ -41,6 +44,8 @@ class Call:
         def launch(step: Step, slots: list[Tensor]) -> Sequence[Tensor]:
             return self._launchers[step]([slots[k] for k in step.reads], like)
 
+        if isinstance(group, OverMpi) and isinstance(self.site.device, Cpu):
+            group = QueuedMpi(group.group, group.rank, group.size, self.site.comp_node)
         return self.operation.run(operands, launch, group, self.site.channels)
 
     def __call__(self, operands: Sequence[Tensor], like: Tensor, group: Group) -> list[Tensor]:

@@ -64,7 +64,7 @@ def normalize(
         described, options, peers.size if peers else 1, backend, mode, is_nhwc
     )
 
-    originals = [tensors[role] for role in prepared.operands]
+    originals = [tensor for tensor in tensors if tensor is not None]
     operands = to_site(call, originals)
     y, *statistics = call(operands, operands[0], peers)
     for index, new in zip(prepared.updated, statistics, strict=True):
