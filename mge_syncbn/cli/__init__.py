@@ -7,9 +7,9 @@ from the parsed arguments to the exit status.
 import argparse
 from collections.abc import Sequence
 
-from mge_syncbn.cli import run
+from mge_syncbn.cli import check, explain, run
 
-_COMMANDS = (run,)
+_COMMANDS = (run, explain, check)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
