@@ -1,0 +1,127 @@
+"""The suites' view of MegEngine: see `framework.Framework`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import megengine
+from megengine import functional as F
+from megengine import module as nn
+from megengine.autodiff import GradManager
+from megengine.optimizer import SGD
+
+import mge_syncbn.module as ours
+from bench.framework import (
+    Layer,
+    Step,
+    Variant,
+    followed_by,
+    l1_plain,
+    l1_subgraph,
+    our_module,
+    per_channel_shape,
+)
+from bench.tables import OURS
+from mge_syncbn.cli.reference import Array, Case
+from mge_syncbn.functional import sync_batch_norm
+from mge_syncbn.ir.types import DType, Layout
+
+VERSION = f"MegEngine {megengine.__version__.partition('+')[0]}"
+DTYPES = (DType.FLOAT32, DType.FLOAT16)
+LAYOUTS = (Layout.CHANNELS_FIRST,)
+ABSENT_ROUTES: tuple[str, ...] = ()
+PEERS = {
+    "native": "stock's batch norm op, on one thread",
+    "subgraphs": 'stock\'s sync_batch_norm(eps_mode="max"), on one thread',
+}
+
+megengine.set_default_device("cpu0")
+
+
+def tensor(
+    array: Array, dtype: DType = DType.FLOAT32, layout: Layout = Layout.CHANNELS_FIRST
+) -> Any:
+    result = megengine.Tensor(array.astype(dtype.value))
+    if layout is Layout.CHANNELS_LAST and array.ndim == 4:
+        result.format = "nhwc"
+    return result
+
+
+def to_numpy(tensor: Any) -> Array:
+    return tensor.numpy()
+
+
+def wait() -> None:
+    megengine._full_sync()
+
+
+def _as_images(norm: Callable[[Any], Any], shape: tuple[int, ...]) -> Callable[[Any], Any]:
+    """Stock's ops take 4-D input only. Its modules reshape too, but more slowly."""
+    if len(shape) == 4:
+        return norm
+    return lambda x: norm(x.reshape(*shape[:2], -1, 1)).reshape(shape)
+
+
+def layer(name: str, variant: Variant, case: Case, state: Mapping[str, Array]) -> Layer:
+    channels, is_ours, freeze = case.shape[1], name == OURS, variant.mode == "frozen"
+    backend = "portable" if variant.route == "portable" else "auto"
+    if is_ours:
+        module = our_module(ours, variant, channels, freeze=freeze, backend=backend)
+    else:
+        module = nn.BatchNorm2d(channels, freeze=freeze)
+    shape = per_channel_shape(case.shape) if variant.route == "l1" else (1, channels, 1, 1)
+    for key, array in state.items():
+        kind = type(getattr(module, key))
+        setattr(module, key, kind(array.reshape(shape), dtype="float32"))
+    module.train(variant.mode != "inference")
+
+    tensors = {key: getattr(module, key) for key in state}
+    forward, weight, bias = module, module.weight, module.bias
+    if variant.route == "l1":
+        l1_norm = l1_subgraph(case) if is_ours else l1_plain
+        return Layer(lambda x: l1_norm(x, weight, bias), module)
+    if name == "subgraphs":
+        forward = partial(F.sync_batch_norm, **tensors, training=case.training, eps_mode="max")
+    elif variant.route == "functional":
+        forward = partial(sync_batch_norm if is_ours else F.batch_norm, **tensors, training=True)
+    if not is_ours:
+        activation = variant.activation and getattr(F, variant.activation)
+        forward = followed_by(_as_images(forward, case.shape), activation)
+    return Layer(forward, module)
+
+
+def step(layer: Layer, variant: Variant, inputs: Sequence[Any], dy: Any) -> Step:
+    if variant.mode == "inference":
+        return lambda: [layer.forward(*inputs)]
+    inputs = [tensor.detach() for tensor in inputs]
+    module, parameters = layer.module, []
+    if variant.mode == "training":
+        is_norm = isinstance(module, nn.batchnorm._BatchNorm)
+        parameters = [module.weight, module.bias] if is_norm else list(module.parameters())
+    manager, leaves = GradManager().attach(inputs + parameters), inputs + parameters
+
+    def run(dy: Any, *inputs: Any) -> Sequence[Any]:
+        with manager:
+            y = layer.forward(*inputs)
+            manager.backward(y, dy)
+        results = [y, *(leaf.grad for leaf in leaves)]
+        for leaf in leaves:
+            leaf.grad = None
+        return results
+
+    is_traced = variant.route == "traced"
+    return partial(megengine.jit.trace(run, symbolic=True) if is_traced else run, dy, *inputs)
+
+
+def training_step(model: Any, images: Any, labels: Array) -> Callable[[], Any]:
+    optimizer, targets = SGD(model.parameters(), 1e-3, 0.9), megengine.Tensor(labels, "int32")
+    manager = GradManager().attach(model.parameters())
+
+    def run() -> Any:
+        with manager:
+            loss = F.loss.cross_entropy(model(images), targets)
+            manager.backward(loss)
+        optimizer.step().clear_grad()
+        return loss
+
+    return run

@@ -1,0 +1,88 @@
+"""The suites' view of PyTorch: see `framework.Framework`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import mge_syncbn.torch as ours
+from bench.framework import Layer, Step, Variant, followed_by, l1_plain, l1_subgraph, our_module
+from bench.tables import OURS
+from mge_syncbn.cli.reference import Array, Case, in_layout
+from mge_syncbn.ir.types import DType, Layout
+
+VERSION = f"PyTorch {torch.__version__}"
+DTYPES = (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16, DType.FLOAT64)
+LAYOUTS = tuple(Layout)
+ABSENT_ROUTES = ("portable", "traced")
+PEERS = {"eager": "BatchNorm2d and its kin", "compiled": "torch.compile of eager, static shapes"}
+
+_STOCK = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
+_ACTIVATIONS = {"relu": F.relu_, "leaky_relu": F.leaky_relu_, "silu": F.silu}
+
+
+def tensor(
+    array: Array, dtype: DType = DType.FLOAT32, layout: Layout = Layout.CHANNELS_FIRST
+) -> Any:
+    return torch.from_numpy(in_layout(array, layout)).to(getattr(torch, dtype.value), copy=True)
+
+
+def to_numpy(tensor: Any) -> Array:
+    return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32)).numpy()
+
+
+def wait() -> None:
+    """PyTorch's CPU ops are done when they return."""
+
+
+def layer(name: str, variant: Variant, case: Case, state: Mapping[str, Array]) -> Layer:
+    channels, is_ours = case.shape[1], name == OURS
+    module = our_module(ours, variant, channels) if is_ours else _STOCK[len(case.shape)](channels)
+    module.to(torch.float64 if case.dtype is DType.FLOAT64 else torch.float32)
+    module.load_state_dict({key: torch.from_numpy(a) for key, a in state.items()}, strict=False)
+    module.train(case.training).requires_grad_(case.training)
+
+    forward, weight, bias = module, module.weight, module.bias
+    if variant.route == "functional":
+        function = ours.sync_batch_norm if is_ours else F.batch_norm
+        forward = partial(function, **{key: getattr(module, key) for key in state}, training=True)
+    elif variant.route == "l1":
+        l1_norm = l1_subgraph(case) if is_ours else l1_plain
+        forward = lambda x: l1_norm(x, weight, bias)  # noqa: E731
+    if not is_ours:
+        forward = followed_by(forward, variant.activation and _ACTIVATIONS[variant.activation])
+    if name == "compiled":
+        torch.compiler.reset()  # or it would reach its limit of recompilations, and run eagerly
+        forward = torch.compile(forward, dynamic=False, fullgraph=True)
+    return Layer(forward, module)
+
+
+def step(layer: Layer, variant: Variant, inputs: Sequence[Any], dy: Any) -> Step:
+    if variant.mode == "inference":
+        return lambda: [layer.forward(*inputs)]  # nothing here requires a gradient
+    inputs = [tensor.detach().requires_grad_() for tensor in inputs]
+    leaves = inputs + [p for p in layer.module.parameters() if p.requires_grad]
+
+    def run() -> Sequence[Any]:
+        y = layer.forward(*inputs)
+        return (y, *torch.autograd.grad(y, leaves, dy))
+
+    return run
+
+
+def training_step(model: Any, images: Any, labels: Array) -> Callable[[], Any]:
+    if not images.is_contiguous():
+        model.to(memory_format=torch.channels_last)
+    optimizer, targets = torch.optim.SGD(model.parameters(), 1e-3, 0.9), torch.from_numpy(labels)
+
+    def run() -> Any:
+        loss = F.cross_entropy(model(images), targets)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    return run

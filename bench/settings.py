@@ -1,0 +1,53 @@
+"""What a run is asked to measure, and the shapes that it measures by default."""
+
+from dataclasses import dataclass
+
+from mge_syncbn.ir.types import DType, Layout
+
+Shape = tuple[int, ...]
+
+SHAPES: tuple[Shape, ...] = (
+    # ResNet-50 at batch 32; the first two hold 103 and 51 MB of float32.
+    (32, 64, 112, 112),
+    (32, 512, 28, 28),
+    (32, 64, 56, 56),
+    (32, 128, 28, 28),
+    (32, 256, 14, 14),
+    (32, 2048, 7, 7),
+    # The same at the small batches that need synchronizing.
+    (2, 256, 56, 56),
+    (4, 512, 7, 7),
+    # Detection.
+    (2, 256, 200, 304),
+    (2, 256, 25, 38),
+    # Three channels, 2-D, tiny.
+    (16, 3, 224, 224),
+    (256, 1024),
+    (8192, 128),
+    (2, 64, 8, 8),
+)
+FEW_SHAPES = ((32, 512, 28, 28), (32, 128, 28, 28), (4, 512, 7, 7), (256, 1024), (2, 64, 8, 8))
+LARGE_SHAPES = ((32, 64, 112, 112), (32, 512, 28, 28), (2, 256, 200, 304))
+
+
+@dataclass(frozen=True)
+class Settings:
+    framework: str
+    dtype: DType
+    layouts: tuple[Layout, ...]
+    threads: int
+    rounds: int
+    peers: str  # "all", "fast" or "none"
+    extra_shapes: tuple[Shape, ...]
+    only_extra_shapes: bool
+
+    def shapes(self, defaults: tuple[Shape, ...]) -> list[Shape]:
+        return list(dict.fromkeys((() if self.only_extra_shapes else defaults) + self.extra_shapes))
+
+
+class NotApplicable(Exception):
+    """A suite has nothing to measure with these settings."""
+
+
+class WrongResult(Exception):
+    """Our layer missed the right result, so its time means nothing."""
