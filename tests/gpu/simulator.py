@@ -14,7 +14,7 @@ from ctypes import CFUNCTYPE, POINTER, c_int, c_uint, c_uint64, c_void_p
 from typing import NamedTuple
 
 import numpy as np
-from greenlet import getcurrent, greenlet
+import pytest
 
 from mge_syncbn.codegen import jit
 from mge_syncbn.codegen.gpu.block import SHARED, SHARED_ROWS
@@ -85,12 +85,15 @@ class Simulator:
     """`edit` may change each module's text, to plant a fault."""
 
     def __init__(self, multiprocessors=2, edit=str):
+        self._greenlet = greenlet = pytest.importorskip("greenlet").greenlet
         self.multiprocessors, self.launches = multiprocessors, []
         self._edit, self._random, self._kernels, self._failure = edit, random.Random(0), [], None
         self._lock, self._thread_state = threading.Lock(), threading.local()
         self._words = (c_uint64 * (MISALIGNED + 1))()
         self._shared = guarded_like(np.empty(SHARED_ROWS * THREADS), at_end=True)
-        self._barrier = CFUNCTYPE(None, c_int)(lambda site: getcurrent().parent.switch(site))
+        self._barrier = CFUNCTYPE(None, c_int)(
+            lambda site: greenlet.getcurrent().parent.switch(site)
+        )
         launch = CFUNCTYPE(c_int, c_uint64, *[c_uint] * 7, c_uint64, c_void_p, c_void_p)
         self._callbacks = (
             CFUNCTYPE(c_int, c_uint64)(self.push_context),
@@ -177,7 +180,7 @@ class Simulator:
 
     def _run_block(self, run):
         self._shared.view(np.uint8)[:] = 0xFF
-        threads, diverged = [(number, greenlet(run)) for number in range(THREADS)], False
+        threads, diverged = [(number, self._greenlet(run)) for number in range(THREADS)], False
         # Threads always run to their end: a greenlet cannot be unwound through native frames.
         while threads:
             self._random.shuffle(threads)

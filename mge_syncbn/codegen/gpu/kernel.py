@@ -129,10 +129,11 @@ class Kernel:
     ) -> None:
         """Samples are taken here at the latest, before the last sweep may overwrite its input."""
         values = self._channel_values({**operands, **totals})
-        for node in (*totals, *phase.sweep.operands):
-            slot = self.workspace.slot(self.frame, node, self.channel)
-            slot.store(values(node).to(slot.element))
+        carried = {node: values(node) for node in (*totals, *phase.sweep.operands)}
         self.frame.store_small(phase.stores, self.channel, values)
+        for node, value in carried.items():
+            slot = self.workspace.slot(self.frame, node, self.channel)
+            slot.store(value.to(slot.element))
 
     def _store_scalars(self) -> None:
         code, block = self.code, self.block

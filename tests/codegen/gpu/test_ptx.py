@@ -1,0 +1,145 @@
+"""What the simulator cannot see is asserted on the PTX, and by NVIDIA's assembler."""
+
+import functools
+import importlib.metadata
+import re
+import subprocess
+
+import pytest
+from llvmlite import ir
+
+from mge_syncbn.codegen.builder import VOID, Code
+from mge_syncbn.codegen.gpu.kernel import generate
+from mge_syncbn.ir.types import Layout
+from mge_syncbn.passes.fuse import fuse
+from mge_syncbn.runtime.cuda import ptx
+from mge_syncbn.runtime.cuda.assembly import TARGETS, assemble
+from tests.calls import (
+    encode,
+    full_derivative,
+    layer_derivative,
+    layer_inputs,
+    operation_of,
+    prepare_layer,
+)
+from tests.random_graphs import RandomGraph
+
+DTYPES = ["float32", "float16", "bfloat16"]
+both_layouts = pytest.mark.parametrize("layout", Layout, ids=str)
+cached_ptx = functools.cache(ptx)
+
+
+def layer_segments(dtype, **options):
+    """Forward and backward. An activation comes with a residual."""
+    (x, *small), _ = layer_inputs((2, 3, 4), dtype)
+    tensors = dict(zip(("weight", "bias", "running_mean", "running_var"), small, strict=True))
+    residual = x if options.get("activation") else None
+    operation = prepare_layer({"x": x, "residual": residual, **tensors}, **options).operation
+    return operation.plan.segments + layer_derivative(operation).operation.plan.segments
+
+
+def kernels_of(text):
+    return {body.partition("(")[0]: body for body in text.split(".entry ")[1:]}
+
+
+@pytest.fixture
+def ptxas(tmp_path):
+    """Assembles PTX, and returns the bytes of stack and spills that each kernel has."""
+    files = importlib.metadata.files("nvidia-cuda-nvcc")
+    (program,) = (file.locate() for file in files if file.name == "ptxas")
+
+    def run(text, sm):
+        (tmp_path / "in.ptx").write_text(text)
+        command = [program, "-v", "--warning-as-error", f"-arch={sm}", "in.ptx", "-o", "out.cubin"]
+        finished = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert finished.returncode == 0, finished.stderr
+        sizes = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill", finished.stderr)
+        assert len(sizes) == len(kernels_of(text))
+        return [int(stack) + int(spills) for stack, spills in sizes]
+
+    return run
+
+
+@both_layouts
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("sm", ["sm_75", "sm_80", "sm_90"])
+def test_every_variant_assembles_without_spills(ptxas, sm, dtype, layout):
+    for segment in layer_segments(dtype):
+        assert ptxas(cached_ptx(segment, layout, sm), sm) == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("sm", "dtype", "layout", "options"),
+    [
+        ("sm_75", "float16", "nhwc", {"is_synchronized": True, "activation": "relu"}),
+        ("sm_80", "bfloat16", "nhwc", {"activation": "silu"}),
+        ("sm_90", "float32", "nchw", {"is_synchronized": True}),
+    ],
+)
+def test_ranks_and_activations_assemble_without_spills(ptxas, sm, dtype, layout, options):
+    for segment in layer_segments(dtype, **options):
+        assert ptxas(ptx(segment, Layout(layout), sm), sm) == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("seed", "dtype", "layout"), [(0, "float16", Layout("nchw")), (3, "float64", Layout("nhwc"))]
+)
+def test_random_graphs_assemble(ptxas, seed, dtype, layout):
+    graph = RandomGraph(seed)
+    operation = operation_of(
+        graph.op, [encode(a, dtype) for a in graph.inputs((2, 3, 4), "float64")]
+    )
+    for segment in operation.plan.segments + full_derivative(operation).operation.plan.segments:
+        assert ptxas(ptx(segment, layout, "sm_90"), "sm_90")
+
+
+@pytest.mark.parametrize("sm", sorted(TARGETS.keys() - {"sm_75", "sm_80", "sm_90"}))
+def test_other_targets_assemble(ptxas, sm):
+    text = ptx(layer_segments("float16", training=False)[0], Layout.CHANNELS_LAST, sm)
+    assert f".target {sm}\n" in text
+    # From CUDA 13 on, ptxas makes no code for cards before sm_75, but still reads their PTX.
+    assert ptxas(text, sm if TARGETS[sm] >= 75 else "sm_75") == [0, 0]
+
+
+@both_layouts
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_vector_kernels_move_128_bits(dtype, layout):
+    for segment in layer_segments(dtype):
+        text = cached_ptx(segment, layout, "sm_80")
+        assert ".extern" not in text
+        for name, body in kernels_of(text).items():
+            for access in ("ld", "st"):
+                wide = re.search(rf"{access}\.global\.(v4\.[bfu]32|v2\.[bfu]64)", body)
+                assert bool(wide) == (name != "columns_x1")
+
+
+@both_layouts
+def test_blocks_meet_through_fences_and_integer_atomics(layout):
+    for segment in layer_segments("float32"):
+        for body in kernels_of(cached_ptx(segment, layout, "sm_80")).values():
+            found = re.findall(r"(membar\.gl)|(?:atom|red)\.\S*(cas\.\w+|add\.\w+)", body)
+            assert list(map("".join, found)) == ["cas.b64", "membar.gl", "add.u64", "membar.gl"]
+            # This cache would not see another block's partial sums.
+            assert "ld.global.nc" not in body
+
+
+@both_layouts
+def test_llvm_copies_no_barrier(layout):
+    """Threads that waited at two copies of one barrier would have undefined behaviour."""
+    for segment in layer_segments("float32"):
+        written = str(generate(fuse(segment), layout)).count('call void @"llvm.nvvm.barrier0"')
+        assert cached_ptx(segment, layout, "sm_80").count("bar.sync") == written
+
+
+@pytest.mark.parametrize("sm", ["sm_60", "sm_999", "hopper"])
+def test_a_bad_target_is_refused(sm):
+    with pytest.raises(ValueError, match=f"{sm}.*expected sm_70"):
+        ptx(layer_segments("float32")[0], Layout.CHANNELS_LAST, sm)
+
+
+def test_an_unknown_intrinsic_is_refused():
+    code = Code(ir.Module(), "kernel", VOID)
+    code.call("llvm.nvvm.misspelt", VOID)
+    code.ret()
+    with pytest.raises(RuntimeError, match="misspelt"):
+        assemble(code.function.module, "sm_80")
