@@ -94,6 +94,8 @@ def _reduce(op: Reduce, operands: Sequence[Typed], context: Context) -> Typed:
     if op.axis is None and (target := operands[1].value) not in accepted:
         if isinstance(target, Node):
             raise GraphError("Reduce needs a shape as its second operand")
+        if target == context.shape_of(Extent.FULL):
+            raise GraphError("Reduce needs a per-channel shape, not the full shape")
         sizes = tuple(context.channels if size is CHANNELS else size for size in target)
         check_target(sizes)
         raise GraphError(

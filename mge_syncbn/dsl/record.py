@@ -159,7 +159,7 @@ class Record:
             constant = _checked_constant(value, self.dtype if dtype is None else DType.of(dtype))
             return self._add(constant, (), line)
 
-    def _checked_result(self, result: object) -> tuple[tuple[Var, ...], tuple[bool, ...]]:
+    def _checked_result(self, result: Any) -> tuple[tuple[Var, ...], tuple[bool, ...]]:
         match result:
             case [[*outputs], [*flags]] if 1 <= len(outputs) == len(flags) <= MOST_TENSORS:
                 self._check_own(outputs, "outputs")

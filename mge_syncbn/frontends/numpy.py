@@ -18,6 +18,10 @@ from mge_syncbn.runtime.kernel import Device, preferred_layout
 from mge_syncbn.runtime.operation import Operation, Step
 
 
+def _contiguous(array: Array) -> Array:
+    return np.require(array, requirements=["C", "ALIGNED"])
+
+
 @dataclass(frozen=True)
 class Call:
     """What the runs of an operation and of its derivatives share. bfloat16 travels as uint16."""
@@ -34,9 +38,10 @@ class Call:
         return operation.run(dense, self._launch, self.group, self.shape[1])
 
     def _dense(self, buffer: Buffer, array: Array) -> Array:
-        if buffer.extent is Extent.FULL and self.layout is Layout.CHANNELS_LAST:
-            return np.moveaxis(np.require(np.moveaxis(array, 1, -1), requirements="CA"), -1, 1)
-        return np.require(array, requirements="CA")
+        axis = -1 if self.layout is Layout.CHANNELS_LAST else 1
+        if buffer.extent is Extent.FULL:
+            return np.moveaxis(_contiguous(np.moveaxis(array, 1, axis)), axis, 1)
+        return _contiguous(array)
 
     def _allocate(self, buffer: Buffer) -> Array:
         dtype = "uint16" if buffer.dtype is DType.BFLOAT16 else buffer.dtype.value

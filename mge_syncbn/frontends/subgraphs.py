@@ -76,7 +76,8 @@ def specialise(
     ]
     context = Context(len(full), full[1], is_synchronized)
     is_flat = all(len(shape) <= 1 for shape in shapes.values())
-    stores, outputs = [], []
+    stores = []
+    outputs: list[tuple[tuple[int, ...], DType | None]] = []
     for index, (value, dtype) in enumerate(instantiate(record, typed, context)):
         if dtype in absent_dtypes:
             dtype = DType.FLOAT32 if dtype.is_float else DType.INT32
@@ -115,4 +116,4 @@ def call(record: Record, inputs: Sequence[Any], group: Any, backend: str) -> tup
     )
     front_end = importlib.import_module(f"mge_syncbn.frontends.{FRONT_ENDS[framework]}")
     options = {"backend": backend} if framework == "megengine" else {}
-    return front_end.call_subgraph(record, inputs, group, **options)  # type: ignore[no-any-return]
+    return front_end.call_subgraph(record, inputs, group, **options)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
+from mge_syncbn.codegen.jit import compiling
 from mge_syncbn.comm.protocol import Communicator, Purpose
 from mge_syncbn.ir.graph import Graph, write
 from mge_syncbn.ir.nodes import Node, load, loaded_buffers, read, substitute
@@ -43,7 +44,8 @@ class Step:
         kernel = self._kernels.get((device, layout))
         if kernel is None:
             assert self.segment is not None
-            kernel = self._kernels[device, layout] = device.compile(self.segment, layout)
+            with compiling:  # A second thread then finds the kernel in the device's cache.
+                kernel = self._kernels[device, layout] = device.compile(self.segment, layout)
         return kernel
 
 
