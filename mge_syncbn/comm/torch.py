@@ -49,7 +49,7 @@ def restore_group(group: Any) -> Any:
     """This process's group of the same ranks as a saved one, if it has such a group yet."""
     if not isinstance(group, SavedGroup):
         return group
-    alike = [live for live, ranks in _world.pg_group_ranks.items() if tuple(ranks) == group.ranks]
+    alike = [live for live in _world.pg_map if tuple(_world.pg_group_ranks[live]) == group.ranks]
     namesakes = [live for live in alike if live.group_name == group.name]
     return [*namesakes, *alike, group][0]
 

@@ -5,6 +5,7 @@ running statistics are copied from there. Each op exists twice. The one for seve
 ordered effect, so that no compiler drops, repeats or reorders its collective.
 """
 
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 from torch._library.effects import EffectType
 from torch.distributed.distributed_c10d import _resolve_process_group
+from torch.utils.checkpoint import CheckpointPolicy
 
 from mge_syncbn.comm.torch import OverTorch, communicator
 from mge_syncbn.frontends.torch.call import Call
@@ -26,7 +28,7 @@ Tensors = Sequence[Tensor | None]  # following ROLES
 # `_Settings`, then `Options`.
 _SETTINGS = (
     "bool is_channels_last, str? group, int ranks, bool training, float? momentum, float eps, "
-    "str eps_mode, str activation, float activation_param, str? stats_mode, bool is_invertible, "
+    "str eps_mode, str? activation, float? activation_param, str? stats_mode, bool is_invertible, "
     "bool momentum_weighs_new, int? num_features"
 )
 
@@ -85,13 +87,18 @@ def _present(tensors: Tensors) -> list[Tensor]:
     return [tensor for tensor in tensors if tensor is not None]
 
 
-def _forward(tensors: Tensors, *arguments: Any) -> list[Tensor]:
-    settings, operands = _Settings.of(arguments), _present(tensors)
+def _split(arguments: Sequence[Any]) -> tuple[Tensors, _Settings]:
+    return arguments[: len(ROLES)], _Settings.of(arguments[len(ROLES) :])
+
+
+def _forward(*arguments: Any) -> list[Tensor]:
+    tensors, settings = _split(arguments)
+    operands = _present(tensors)
     return settings.call(tensors).run(operands, settings.peers())[len(operands) :]
 
 
-def _fake_forward(tensors: Tensors, *arguments: Any) -> list[Tensor]:
-    settings = _Settings.of(arguments)
+def _fake_forward(*arguments: Any) -> list[Tensor]:
+    tensors, settings = _split(arguments)
     return settings.fake_slots(*settings.operation(tensors), tensors[0])
 
 
@@ -119,10 +126,24 @@ def _fake_backward(
     return slots[: len(derivative.gradients)]
 
 
+def _exempt_from_checkpointing() -> None:
+    """Keep the results of the op just traced, even in a region that backward recomputes."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # slow to import
+
+    if mode := get_proxy_mode():
+        for node in reversed(mode.tracer.graph.nodes):
+            if node.target is not operator.getitem:
+                if "recompute" in node.meta:
+                    node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+                return
+
+
 def _keep_for_backward(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
-    tensors, *ctx.arguments = inputs
-    operation, _ = _Settings.of(ctx.arguments).operation(tensors)
-    operands = _present(tensors)
+    tensors, settings = _split(inputs)
+    if settings.ranks > 1:
+        _exempt_from_checkpointing()
+    operation, _ = settings.operation(tensors)
+    operands, ctx.arguments = _present(tensors), inputs[len(ROLES) :]
     ctx.wanted = [operand.requires_grad for operand in operands]
     ctx.derivative = operation.derivative(tuple(ctx.wanted), operation.has_gradient)
     ctx.described = [None if tensor is None else describe(tensor) for tensor in tensors]
@@ -142,7 +163,7 @@ def _differentiate(ctx: Any, cotangents: list[Tensor]) -> tuple[Any, ...]:
         found = backward(alike, [*ctx.saved_tensors, dy], ctx.wanted, *ctx.arguments)
         roles = [role for role, like in enumerate(alike) if like is not None]
         gradients = {roles[k]: g for k, g in zip(ctx.derivative.gradients, found, strict=True)}
-    return [gradients.get(role) for role in range(len(alike))], *[None] * len(ctx.arguments)
+    return tuple(map(gradients.get, range(len(ROLES) + len(ctx.arguments))))
 
 
 def _define(name: str, tensors: str, run: Any, fake: Any) -> tuple[Any, Any]:
@@ -158,7 +179,9 @@ def _define(name: str, tensors: str, run: Any, fake: Any) -> tuple[Any, Any]:
     return local, synchronized
 
 
-_FORWARD = _define("batch_norm", "Tensor?[] tensors", _forward, _fake_forward)
+_FORWARD = _define(
+    "batch_norm", ", ".join(f"Tensor? {role}_" for role in ROLES), _forward, _fake_forward
+)
 _BACKWARD = _define(
     "batch_norm_backward",
     "Tensor?[] alike, Tensor[] operands, bool[] wanted",
@@ -172,11 +195,10 @@ for _op in _FORWARD:
 def normalize_with_custom_ops(
     tensors: tuple[Any, ...], options: Options, peers: OverTorch | None, spans_world: bool
 ) -> Tensor:
-    """`options` have been checked."""
     x, running_mean, running_var, count = tensors[0], tensors[4], tensors[5], tensors[7]
     group, ranks = (peers.group.group_name, peers.size) if peers else (None, 1)
     is_last = is_channels_last(x.shape, x.stride())
-    y, *rest = _FORWARD[ranks > 1](tensors, is_last, "" if spans_world else group, ranks, *options)
+    y, *rest = _FORWARD[ranks > 1](*tensors, is_last, "" if spans_world else group, ranks, *options)
     if options.training:
         # In the order of the operation's outputs.
         for old, new in zip(_present([count, running_mean, running_var]), rest, strict=False):

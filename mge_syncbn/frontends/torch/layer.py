@@ -27,6 +27,12 @@ def _may_overwrite(x: Tensor) -> bool:
     return _get_creation_meta(x) == CreationMeta.DEFAULT and _may_overwrite(x._base)
 
 
+def _stand_in(statistic: Tensor) -> Tensor:
+    if torch._debug_has_internal_overlap(statistic) == 1:
+        raise ValueError("running statistics whose channels share memory cannot be updated")
+    return statistic.contiguous()
+
+
 def normalize(
     x: Tensor,
     residual: Tensor | None,
@@ -50,8 +56,11 @@ def normalize(
 
     operands = [tensor for tensor in tensors if tensor is not None]
     statistics = [operands[index] for index in prepared.updated]
-    targets = [tensor.contiguous() for tensor in statistics]
-    if count is not None and options.momentum is None:
+    targets = [tensor if tensor.is_contiguous() else _stand_in(tensor) for tensor in statistics]
+    if not options.training and torch.is_grad_enabled():
+        # Backward reads the statistics, which a training call may have updated by then.
+        operands[-2:] = [tensor.clone() for tensor in operands[-2:]]
+    elif count is not None and options.momentum is None:
         operands[-1] = count.clone()  # every channel reads it, while one thread writes the new one
     in_place = options.is_invertible and call.site.is_dense(x) and _may_overwrite(x)
     y = call(operands, peers, [x if in_place else None, *targets])[0]

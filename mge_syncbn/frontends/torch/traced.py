@@ -45,10 +45,10 @@ def normalize_traced(
         )
     if not isinstance(tensors[0], Tensor):
         describe(tensors[0])  # raises
-    options, mode = check_options(options), needs_stock_ops(tensors)
+    mode = needs_stock_ops(tensors)
     updates = options.training and any(tensor is not None for tensor in tensors[4:])
     if (mode or torch.compiler.is_exporting()) and not updates and peers is None:
-        return _normalize_with_stock_ops(tensors, options)
+        return _normalize_with_stock_ops(tensors, check_options(options))
     if mode:
         raise RuntimeError(
             f"under {mode} this layer can neither update running statistics nor reach other "

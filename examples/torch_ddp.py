@@ -1,0 +1,57 @@
+"""Train with two images on each rank, beside one process that sees the joined batch.
+
+torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/torch_ddp.py
+"""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+from torch import distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from mge_syncbn.torch import convert_sync_batchnorm
+
+IMAGES_PER_RANK, CLASSES, STEPS = 2, 4, 30
+
+
+def train_step(
+    model: nn.Module, optimizer: torch.optim.Optimizer, images: Tensor, labels: Tensor
+) -> Tensor:
+    loss = nn.functional.cross_entropy(model(images), labels)
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    return loss.detach()
+
+
+def main() -> None:
+    dist.init_process_group("gloo")
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    torch.manual_seed(0)  # every rank draws the same model and batches
+    patterns = torch.randn(CLASSES, 3, 8, 8)
+    alone = nn.Sequential(
+        nn.Conv2d(3, 8, 3, bias=False),
+        nn.BatchNorm2d(8),
+        nn.SiLU(),
+        nn.Flatten(),
+        nn.Linear(8 * 6 * 6, CLASSES),
+    )
+    model = DistributedDataParallel(convert_sync_batchnorm(copy.deepcopy(alone), fuse=True))
+    optimizer, optimizer_alone = (torch.optim.SGD(m.parameters(), lr=0.02) for m in (model, alone))
+
+    if rank == 0:
+        print(f"step  {ranks} ranks  one process")
+    for step in range(STEPS):
+        labels = torch.randint(CLASSES, (ranks * IMAGES_PER_RANK,))
+        images = patterns[labels] + torch.randn(len(labels), 3, 8, 8) / 2
+        loss = train_step(model, optimizer, images.chunk(ranks)[rank], labels.chunk(ranks)[rank])
+        dist.all_reduce(loss)
+        if rank == 0:
+            loss_alone = train_step(alone, optimizer_alone, images, labels)
+            print(f"{step:4}  {loss / ranks:7.4f}  {loss_alone:11.4f}")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

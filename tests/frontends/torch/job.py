@@ -1,0 +1,56 @@
+"""Run checks on real ranks of torch.distributed, over gloo on loopback."""
+
+import os
+import subprocess
+import sys
+import traceback
+from datetime import timedelta
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import torch
+from torch import distributed as dist
+
+from tests.ranks import HANG_SECONDS, ROOT
+
+
+def run_checks(ranks, checks, folder):
+    """Call each of one module's `checks` on every rank, and return their tracebacks by name.
+
+    They share one job because starting it takes longer than they do.
+    """
+    names = [check.__name__ for check in checks]
+    env = os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, "-m", __name__, str(folder), checks[0].__module__, str(ranks)]
+    processes = [subprocess.Popen([*command, str(k), *names], env=env) for k in range(ranks)]
+    try:
+        statuses = [process.wait(2 * HANG_SECONDS) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    failures = {name: [file.read_text() for file in folder.glob(f"{name}.*")] for name in names}
+    if any(statuses):
+        pytest.fail(f"the ranks ended with {statuses}: {failures}")
+    return {name: "\n".join(texts) for name, texts in failures.items()}
+
+
+def _main(folder, module, ranks, rank, *names):
+    for name in names:
+        # A new world for each, so that one's failure cannot leave messages for the next.
+        store = dist.FileStore(f"{folder}/store-{name}", int(ranks))
+        timeout = timedelta(seconds=HANG_SECONDS)
+        dist.init_process_group(
+            "gloo", store=store, rank=int(rank), world_size=int(ranks), timeout=timeout
+        )
+        torch.manual_seed(0)
+        try:
+            getattr(import_module(module), name)(int(rank))
+            dist.barrier()
+        except BaseException:
+            Path(folder, f"{name}.{rank}").write_text(traceback.format_exc())
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])

@@ -1,0 +1,102 @@
+"""In-place activated batch norm."""
+
+import pytest
+import torch
+from torch.autograd import grad
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from mge_syncbn.torch import InPlaceABN, InPlaceABNSync
+from tests.frontends.torch.steps import check_step, random, saved_by, trained
+
+SHAPE = (4, 3, 5, 5)
+
+
+def results(run):
+    """The output and all gradients of `run(layer, leaf)`."""
+    layer, leaf = trained(InPlaceABN(3, activation_param=0.2)), random(SHAPE).requires_grad_()
+    y = run(layer, leaf)
+    y.backward(random(y.shape, seed=1))
+    return y, leaf.grad, layer.weight.grad, layer.bias.grad
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("activation", ["identity", "leaky_relu", "elu"])
+def test_values_and_gradients(activation, training):
+    layer = trained(InPlaceABNSync(3, activation=activation, activation_param=0.5)).train(training)
+    for layout in (torch.contiguous_format, torch.channels_last):
+        check_step(layer, random(SHAPE).contiguous(memory_format=layout), tolerance=1e-4)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_overwrites_its_input_and_keeps_nothing_else(training):
+    x = random(SHAPE).requires_grad_() * 1
+    y, saved = saved_by(lambda: InPlaceABN(3).train(training)(x))
+    assert y is x
+    assert [t.data_ptr() for t in saved if t.numel() == x.numel()] == [x.data_ptr()]
+
+
+def test_a_view_is_overwritten_in_its_base():
+    def through_the_base(layer, leaf):
+        base = leaf * 1
+        layer(base[1:3])
+        return base
+
+    joined = results(lambda layer, leaf: torch.cat([leaf[:1], layer(leaf[1:3] * 1), leaf[3:]]))
+    assert_close(results(through_the_base), joined)
+
+
+@pytest.mark.parametrize(
+    "protect",
+    [
+        lambda leaf: leaf,
+        lambda leaf: leaf[:],
+        lambda leaf: torch.cat([leaf, leaf]).chunk(2)[0],
+        lambda leaf: leaf.repeat_interleave(2, 3)[..., ::2],
+    ],
+    ids=["leaf", "view of a leaf", "one of several views", "not dense"],
+)
+def test_what_cannot_be_overwritten_is_left_alone(protect):
+    def run(layer, leaf):
+        x = protect(leaf)
+        y = layer(x)
+        assert torch.equal(x, random(SHAPE))
+        return y
+
+    assert_close(results(run), results(lambda layer, leaf: layer(leaf * 1)))
+
+
+def test_reentrant_checkpointing_gets_its_input_back():
+    found = results(lambda layer, leaf: checkpoint(layer, leaf * 1, use_reentrant=True))
+    assert_close(found, results(lambda layer, leaf: layer(leaf * 1)))
+
+
+def test_other_checkpointing_notices_that_its_input_is_gone():
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        results(lambda layer, leaf: checkpoint(layer, leaf * 1, use_reentrant=False))
+
+
+@pytest.mark.parametrize("needs_gradient", [True, False])
+def test_an_earlier_user_of_the_input_notices(needs_gradient):
+    x, scale = random(SHAPE), torch.ones((), requires_grad=True)
+    earlier = x * scale
+    InPlaceABN(3).requires_grad_(needs_gradient)(x)
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        earlier.sum().backward()
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_second_order_raises(training):
+    x = random(SHAPE).requires_grad_()
+    (dx,) = grad(InPlaceABN(3).train(training)(x * 1), x, random(SHAPE), create_graph=True)
+    with pytest.raises(RuntimeError, match="no second-order"):
+        dx.square().sum().backward()
+
+
+def test_refusals():
+    with pytest.raises(ValueError, match="cannot be inverted"):
+        InPlaceABN(3, activation="relu")
+    with pytest.raises(ValueError, match="no residual"):
+        InPlaceABN(3)(random(SHAPE), random(SHAPE))
+    with pytest.raises(TypeError, match="not both"):
+        InPlaceABNSync(3, group="one", process_group="another")

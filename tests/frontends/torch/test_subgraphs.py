@@ -1,0 +1,108 @@
+"""Users' subgraphs on PyTorch tensors."""
+
+import numpy as np
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad, grad, gradgradcheck
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing import assert_close
+
+from mge_syncbn import subgraph
+from mge_syncbn.ops import GetVarShape, Reduce
+from tests.frontends.torch.steps import array, random
+from tests.random_graphs import RandomGraph
+from tests.reference import relative_error
+
+
+@subgraph("L1Norm", "float64", None, 3)
+def l1_norm(inputs, f, c):
+    x, weight, eps = inputs
+    shape = f(GetVarShape(), weight)
+    size = f("+", f(Reduce("mean"), f("abs", x), shape), eps)
+    return (f("*", f("/", x, size), weight), size, f("exp", x), shape), (True, True, False, False)
+
+
+def plain(x, weight, eps):
+    size = x.abs().mean((0, 2), keepdim=True) + eps
+    return x / size * weight, size
+
+
+def leaves():
+    shapes = [(3, 2, 4), (1, 2, 1), ()]
+    return [random(s, torch.float64, k).add(0.5).requires_grad_() for k, s in enumerate(shapes)]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_graphs_with_some_outputs_unused(seed):
+    graph = RandomGraph(seed)
+    values = graph.inputs((3, 4, 5), "float64")
+    inputs = [torch.from_numpy(value).requires_grad_() for value in values]
+    transposed = inputs[seed % 2].transpose(1, 2).contiguous().transpose(1, 2)
+    outputs = graph.op(*(transposed if k == seed % 2 else t for k, t in enumerate(inputs)))
+    for actual, expected in zip(outputs, graph.evaluate(values), strict=True):
+        assert relative_error(array(actual), expected, floor=1) < 1e-5
+
+    used, directions = seed % 2, graph.inputs((3, 4, 5), "float64", seed=1)
+    cotangents = [random(o.shape, o.dtype) * (k == used) for k, o in enumerate(outputs)]
+    gradients = grad(outputs[used], inputs, cotangents[used], materialize_grads=True)
+    expected = graph.slope(values, list(map(array, cotangents)), directions)
+    slope = sum(map(np.vdot, map(array, gradients), directions))
+    assert slope == pytest.approx(expected, rel=1e-4, abs=1e-4)
+
+
+def test_outputs_and_their_gradients():
+    inputs = leaves()
+    *outputs, constant, shape = l1_norm(*inputs)
+    assert not constant.requires_grad and shape.tolist() == [1, 2, 1]
+    for actual, expected in zip(outputs, plain(*inputs), strict=True):
+        assert_close(actual, expected)
+        options = {"retain_graph": True, "materialize_grads": True}
+        assert_close(*(grad(y.square().sum(), inputs, **options) for y in (actual, expected)))
+
+
+def test_second_order():
+    assert gradgradcheck(lambda *a: l1_norm(*a)[:2], leaves(), check_undefined_grad=False)
+
+
+def test_a_scalar_may_be_a_number():
+    x, weight, _ = leaves()
+    for eps in (0.5, 2):
+        assert_close(l1_norm(x, weight, eps)[:2], plain(x, weight, eps))
+
+
+def test_under_compile():
+    def loss(op, *inputs):
+        return op(inputs[0].sin(), *inputs[1:])[0].cos().sum()
+
+    inputs = leaves()
+    actual = torch.compile(loss, backend="aot_eager")(l1_norm, *inputs)
+    assert_close(grad(actual, inputs), grad(loss(plain, *inputs), inputs))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_tracers_that_would_miss_it_are_refused():
+    x, weight, _ = (leaf.detach() for leaf in leaves())
+
+    def run(x):
+        return l1_norm(x, weight, 0.5)[0]
+
+    def dual():
+        with forward_ad.dual_level():
+            run(forward_ad.make_dual(x, x))
+
+    def fake():
+        with FakeTensorMode():
+            run(x)
+
+    for attempt in (
+        lambda: torch.jit.trace(run, x),
+        lambda: make_fx(run)(x),
+        lambda: torch.vmap(run)(x[None]),
+        dual,
+        fake,
+    ):
+        with pytest.raises(RuntimeError, match="L1Norm: a subgraph cannot run under"):
+            attempt()
+    with pytest.raises(ValueError, match="meta"):
+        l1_norm(x.to("meta"), weight.to("meta"), 0.5)

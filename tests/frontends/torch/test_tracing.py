@@ -1,0 +1,175 @@
+"""torch.compile, torch.export and the other tracers, on one rank."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+from mge_syncbn.torch import InPlaceABNSync, NaiveSyncBatchNorm, SyncBatchNorm, sync_batch_norm
+from tests.frontends.torch.steps import assert_unchanged, check_step, random, state_of, trained
+
+SHAPE = (4, 3, 5, 6)
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+class Everything(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.plain = trained(SyncBatchNorm(3, momentum=None))
+        self.fused = trained(SyncBatchNorm(3, activation="silu"))
+        self.in_place = trained(InPlaceABNSync(3, activation_param=0.3))
+        self.naive = trained(NaiveSyncBatchNorm(3, affine=False, activation="elu"))
+        self.mean, self.var = nn.Buffer(torch.zeros(3)), nn.Buffer(torch.ones(3))
+
+    def forward(self, x):
+        y = self.fused(self.plain(x).sin(), x)
+        y = self.plain(self.naive(self.in_place(y * 2)))
+        return sync_batch_norm(y.cos(), self.mean, self.var, training=self.training)
+
+
+def assert_same_step(run, model, twin, x):
+    found = []
+    for call, module in ((run, model), (twin, twin)):
+        leaf = x.clone().requires_grad_()
+        y = call(leaf)
+        gradients = torch.autograd.grad(y, [leaf, *module.parameters()], random(x.shape, seed=1))
+        found.append((y, gradients, module.state_dict()))
+    assert_close(*found, rtol=1e-4, atol=1e-4)
+
+
+def test_inductor_trains_every_layer_in_one_graph():
+    model, twin = Everything(), Everything()
+    run = torch.compile(model, fullgraph=True)
+    for seed in range(2):
+        x = random(SHAPE, seed=seed).contiguous(memory_format=torch.channels_last)
+        assert_same_step(run, model, twin, x)
+    assert model.plain.num_batches_tracked == 4
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_dynamic_shapes_compile_once(training):
+    model, twin = Everything().train(training), Everything().train(training)
+    counter = CompileCounterWithBackend("aot_eager")
+    run = torch.compile(model, fullgraph=True, dynamic=True, backend=counter)
+    for shape in (SHAPE, (7, 3, 2, 9), (2, 3, 8, 4)):
+        assert_same_step(run, model, twin, random(shape))
+    assert counter.frame_count == 1
+
+
+def test_compiled_dtypes_layouts_and_modes():
+    layer = trained(SyncBatchNorm(3))
+    run = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    transposed = random((4, 5, 3), torch.bfloat16).transpose(1, 2)
+    for x in (random((6, 3)), transposed, random((2, 3, 2, 3, 8))[..., ::2]):
+        check_step(layer, x, run=run)
+    with torch.inference_mode():
+        assert run(transposed).stride() == transposed.stride()
+    assert layer.num_batches_tracked == 4
+
+
+def test_compiled_checkpointing_updates_the_statistics_once():
+    def region(x):
+        return checkpoint(layer, x, use_reentrant=False)
+
+    layer = trained(SyncBatchNorm(3, activation="relu"))
+    check_step(layer, random(SHAPE), run=torch.compile(region, fullgraph=True, backend="aot_eager"))
+    assert layer.num_batches_tracked == 1
+
+
+def test_a_bad_call_is_named_under_compile():
+    with pytest.raises(Exception, match="3 channels, but the layer has 2"):
+        torch.compile(SyncBatchNorm(2), fullgraph=True, backend="aot_eager")(random(SHAPE))
+
+
+def test_export_in_eval_needs_only_pytorch(tmp_path):
+    model, x, other = Everything().eval(), random(SHAPE), random((7, 3, 5, 6))
+    for strict in (True, False):
+        batch = ({0: torch.export.Dim("batch")},)
+        program = torch.export.export(model, (x,), dynamic_shapes=batch, strict=strict)
+        targets = [node.target for node in program.graph.nodes if node.op == "call_function"]
+        assert targets.count(torch.ops.aten.batch_norm.default) == 6
+        assert not any("mge_syncbn" in str(target) for target in targets)
+    torch.export.save(program, tmp_path / "model.pt2")
+    torch.save((other, model(other)), tmp_path / "example.pt")
+    script = (
+        "import sys, torch; sys.modules['mge_syncbn'] = None; x, y = torch.load('example.pt');"
+        "torch.testing.assert_close(torch.export.load('model.pt2').module()(x), y)"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+def test_export_in_training_keeps_our_ops():
+    layer = trained(SyncBatchNorm(3))
+    check_step(layer, random(SHAPE), run=torch.export.export(layer, (random(SHAPE),)).module())
+
+
+def test_meta_and_fake_tensors():
+    def shapes():
+        x = torch.empty(SHAPE, memory_format=torch.channels_last, requires_grad=True)
+        y = SyncBatchNorm(3)(x)
+        y.sum().backward()
+        return y.shape, y.stride(), x.grad.shape
+
+    real = shapes()
+    for mode in (torch.device("meta"), FakeTensorMode()):
+        with mode:
+            assert shapes() == real
+
+
+def test_dispatch_modes_see_the_layer():
+    layer, x = trained(SyncBatchNorm(3)), random(SHAPE)
+    with FlopCounterMode(display=False):
+        check_step(layer, x)
+    assert_close(make_fx(layer)(x * 2 + 1)(x), layer(x))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_jit_trace_records_eval_and_refuses_training():
+    model, x = Everything(), random(SHAPE)
+    state = state_of(model)
+    with pytest.raises(RuntimeError, match=r"under torch\.jit\.trace"):
+        torch.jit.trace(model, x)
+    assert_unchanged(model, state)
+    with torch.no_grad():
+        assert_close(torch.jit.trace(model.eval(), x[:2] + 1)(x), model(x))
+
+
+def test_fx_needs_the_layer_to_be_a_leaf():
+    class Tracer(torch.fx.Tracer):
+        def is_leaf_module(self, module, name):
+            return isinstance(module, SyncBatchNorm)
+
+    model = nn.Sequential(trained(SyncBatchNorm(3)))
+    with pytest.raises(RuntimeError, match="is_leaf_module"):
+        torch.fx.symbolic_trace(model)
+    check_step(model[0], random(SHAPE), run=torch.fx.GraphModule(model, Tracer().trace(model)))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_transforms_work_without_running_updates():
+    x, direction = random(SHAPE), random(SHAPE, seed=1)
+    for layer in (Everything().eval(), trained(SyncBatchNorm(3, track_running_stats=False))):
+        assert_close(torch.vmap(layer)(torch.stack([x, direction]))[1], layer(direction))
+        _, expected = torch.autograd.functional.vjp(layer, x, direction)
+        assert_close(torch.func.vjp(layer, x)[1](direction)[0], expected, rtol=1e-4, atol=1e-4)
+        with forward_ad.dual_level():
+            tangent = forward_ad.unpack_dual(layer(forward_ad.make_dual(x, x.cos()))).tangent
+        assert_close((tangent * direction).sum(), (expected * x.cos()).sum(), rtol=1e-4, atol=1e-4)
+
+    with pytest.raises(RuntimeError, match=r"under torch\.func"):
+        torch.vmap(SyncBatchNorm(3))(x[None])
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="under forward-mode"):
+        SyncBatchNorm(3)(forward_ad.make_dual(x, direction))
