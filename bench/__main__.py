@@ -52,7 +52,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     option("--rounds", type=values.count, default=7, help="turns for each contender (default: 7)")
     option("--framework", choices=FRAMEWORKS, help="default: the one that is installed")
-    option("--json", type=Path, metavar="DIR", help="also write DIR/FRAMEWORK-SUITE.json")
+    option("--json", type=Path, metavar="DIR", help="also write a JSON file for each suite")
     return parser
 
 
@@ -120,7 +120,8 @@ def main(argv: Sequence[str]) -> int:
             print(format_table(table), flush=True)
         if arguments.json and tables:
             text = json.dumps(context | {"tables": list(map(asdict, tables))}, indent=1)
-            (arguments.json / f"{settings.framework}-{suite}.json").write_text(text + "\n")
+            path = arguments.json / f"{settings.framework}-{suite}-{settings.dtype}.json"
+            path.write_text(text + "\n")
     return 0
 
 

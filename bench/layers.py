@@ -62,8 +62,10 @@ def checked_step(
 
 def _peers(settings: Settings, variant: Variant) -> list[str]:
     peers = list(load(settings.framework).PEERS)[: {"none": 0, "fast": 1}.get(settings.peers)]
-    # L1 norm has one stock form in MegEngine.
-    return [peer for peer in peers if (peer, variant.route) != ("subgraphs", "l1")]
+    # MegEngine's subgraphs have no L1 norm, and fail on nhwc and on mixed dtypes.
+    is_plain = (settings.dtype, *settings.layouts) == (DType.FLOAT32, Layout.CHANNELS_FIRST)
+    has_subgraphs = is_plain and variant.route != "l1"
+    return [peer for peer in peers if peer != "subgraphs" or has_subgraphs]
 
 
 def _layouts(settings: Settings, shape: Shape) -> Sequence[Layout]:

@@ -65,6 +65,8 @@ def training(settings: Settings) -> list[Table]:
     shapes = [shape for shape in settings.shapes(IMAGES) if len(shape) == 4 and shape[1] == 3]
     if not shapes:
         raise NotApplicable("the models take N×3×H×W images")
+    if settings.framework == "megengine" and Layout.CHANNELS_LAST in settings.layouts:
+        raise NotApplicable("MegEngine's models are measured in nchw")
     nn, tables = load(settings.framework).nn, []
     for layout in settings.layouts:
         rows = [

@@ -41,10 +41,13 @@ megengine.set_default_device("cpu0")
 def tensor(
     array: Array, dtype: DType = DType.FLOAT32, layout: Layout = Layout.CHANNELS_FIRST
 ) -> Any:
-    result = megengine.Tensor(array.astype(dtype.value))
-    if layout is Layout.CHANNELS_LAST and array.ndim == 4:
-        result.format = "nhwc"
-    return result
+    return _formatted(megengine.Tensor(array.astype(dtype.value)), layout)
+
+
+def _formatted(tensor: Any, layout: Layout) -> Any:
+    if layout is Layout.CHANNELS_LAST and tensor.ndim == 4:
+        tensor.format = "nhwc"
+    return tensor
 
 
 def to_numpy(tensor: Any) -> Array:
@@ -71,8 +74,8 @@ def layer(name: str, variant: Variant, case: Case, state: Mapping[str, Array]) -
         module = nn.BatchNorm2d(channels, freeze=freeze)
     shape = per_channel_shape(case.shape) if variant.route == "l1" else (1, channels, 1, 1)
     for key, array in state.items():
-        kind = type(getattr(module, key))
-        setattr(module, key, kind(array.reshape(shape), dtype="float32"))
+        value = type(getattr(module, key))(array.reshape(shape), dtype="float32")
+        setattr(module, key, _formatted(value, case.layout) if len(case.shape) == 4 else value)
     module.train(variant.mode != "inference")
 
     tensors = {key: getattr(module, key) for key in state}
@@ -99,10 +102,13 @@ def step(layer: Layer, variant: Variant, inputs: Sequence[Any], dy: Any) -> Step
         is_norm = isinstance(module, nn.batchnorm._BatchNorm)
         parameters = [module.weight, module.bias] if is_norm else list(module.parameters())
     manager, leaves = GradManager().attach(inputs + parameters), inputs + parameters
+    is_half = dy.dtype == "float16"
 
     def run(dy: Any, *inputs: Any) -> Sequence[Any]:
         with manager:
             y = layer.forward(*inputs)
+            if is_half:
+                y = y.astype(dy.dtype)  # stock's plain ops promote it
             manager.backward(y, dy)
         results = [y, *(leaf.grad for leaf in leaves)]
         for leaf in leaves:

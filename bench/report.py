@@ -64,9 +64,10 @@ def _panel(axes: Any, labels: Sequence[str], measured: Measured) -> None:
         name = ratio.label.replace("*", ", heap retained")
         shift = 0.16 * (index - (len(gains) - 1) / 2)
         points = [(row.ratio(ratio), labels.index(row.label) + shift) for row in table.rows]
-        axes.scatter(*zip(*points, strict=True), 20, colour, marker, label=f"{name}: {mean:.1f}×")
+        style = {"s": 20, "color": colour, "marker": marker, "label": f"{name}: {mean:.2f}×"}
+        axes.scatter(*zip(*points, strict=True), **style)
     axes.set_title(f"{measured.framework}\n{table.title}", fontsize=9)
-    axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.06), frameon=False)
+    axes.legend(loc="upper center", bbox_to_anchor=(0.5, 0), borderaxespad=2, frameon=False)
 
 
 def chart(measured: Sequence[Measured], path: Path) -> None:

@@ -50,7 +50,7 @@ class Table:
     @staticmethod
     def from_json(data: dict[str, Any]) -> "Table":
         rows, ratios = [Row(**row) for row in data["rows"]], [Ratio(*r) for r in data["ratios"]]
-        return Table(**data | {"rows": rows, "ratios": ratios})
+        return Table(data["suite"], data["title"], rows, ratios, data["unit"], data["notes"])
 
     def summaries(self) -> list[Summary]:
         """Each ratio's geometric mean and worst case."""

@@ -23,6 +23,7 @@ import megengine.module as M
 import numpy as np
 from megengine.autodiff import GradManager
 from megengine.optimizer import SGD
+from numpy.typing import NDArray
 from tqdm import tqdm
 
 import mge_syncbn.distributed as dist
@@ -53,7 +54,7 @@ def make_model(norm: Callable[[int], M.Module]) -> M.Module:
     return M.Sequential(*blocks, M.Conv2d(64, 10, 1, bias=False))
 
 
-def batches() -> Iterator[np.ndarray]:
+def batches() -> Iterator[NDArray[np.int64]]:
     """Endless indices of training images, one row for each rank. All ranks draw the same."""
     random = np.random.default_rng(0)
     while True:

@@ -25,7 +25,7 @@ def test_it_runs_and_reports(tmp_path, capsys):
     assert main(["train", "l1", *QUICK, "--json", str(tmp_path)]) == 0
     assert "geometric mean" in capsys.readouterr().out
     for suite in ("train", "l1"):
-        [table] = json.loads((tmp_path / f"{FRAMEWORK}-{suite}.json").read_text())["tables"]
+        [table] = json.loads((tmp_path / f"{FRAMEWORK}-{suite}-float32.json").read_text())["tables"]
         [row] = table["rows"]
         assert (row["label"], row["wrong"], len(row["values"])) == ("4×5×6×7", {}, 3)
 
