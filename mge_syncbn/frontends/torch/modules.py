@@ -34,9 +34,9 @@ class SyncBatchNorm(_BatchNorm):
         activation: str | None = None,
         activation_param: float | None = None,
     ) -> None:
-        super().__init__(
-            num_features, eps, momentum, affine, track_running_stats, device, dtype, bias=bias
-        )
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        if not bias:
+            self.register_parameter("bias", None)
         self.process_group = process_group
         self.activation, self.activation_param = activation, activation_param
         check_options(self._options(training=True))
