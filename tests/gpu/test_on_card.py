@@ -1,0 +1,211 @@
+"""The PyTorch layer on a real GPU, against float64 on the same GPU. Skipped without one."""
+
+import copy
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import pytest
+
+from tests.calls import TOLERANCES
+from tests.gpu.card import has_card
+from tests.ranks import ROOT
+
+if not has_card():
+    pytest.skip("needs an NVIDIA GPU, and PyTorch built for it", allow_module_level=True)
+
+import torch
+from torch import distributed as dist
+from torch import nn
+
+from mge_syncbn.torch import InPlaceABN, SyncBatchNorm, sync_batch_norm
+
+SPLIT = (16, 24, 56, 56)  # takes several parts in both layouts
+both_layouts = pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+
+
+def inputs(shape, dtype="float32", layout=torch.contiguous_format, seed=0, device="cuda"):
+    """x and dy."""
+    generator = torch.Generator(device).manual_seed(seed)
+    x, dy = torch.randn((2, *shape), generator=generator, device=device)
+    return [t.to(getattr(torch, dtype), memory_format=layout, copy=True) for t in (x + 3, dy)]
+
+
+def layers(channels, device="cuda", **options):
+    """Ours, and PyTorch's in float64."""
+    ours = SyncBatchNorm(channels, **options)
+    with torch.no_grad():
+        ours.weight.copy_(torch.linspace(0.5, 2, channels))
+        ours.bias.copy_(torch.linspace(-1, 1, channels))
+    exact = nn.BatchNorm2d(channels, **options)
+    exact.load_state_dict(ours.state_dict())
+    return ours.to(device), exact.to(device, torch.float64)
+
+
+def step(layer, x, dy):
+    """y, dx, dweight, dbias and the buffers."""
+    x = x.detach().requires_grad_()
+    y = layer(x)
+    gradients = torch.autograd.grad(y, [x, *layer.parameters()], dy)
+    return [y.detach(), *gradients, *layer.buffers()]
+
+
+def assert_close(actual, expected, dtype="float32"):
+    for index, (found, wanted) in enumerate(zip(actual, expected, strict=True)):
+        error = (found.double() - wanted).abs().max().item()
+        assert error <= TOLERANCES[dtype] * wanted.abs().max().item(), index
+
+
+def assert_equal(actual, expected):
+    assert all(torch.equal(*pair) for pair in zip(actual, expected, strict=True))
+
+
+def check(shape, dtype="float32", layout=torch.contiguous_format, device="cuda", **options):
+    ours, exact = layers(shape[1], device, **options)
+    x, dy = inputs(shape, dtype, layout, device=device)
+    assert_close(step(ours, x, dy), step(exact, x.double(), dy.double()), dtype)
+
+
+@both_layouts
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_full_sizes(dtype, layout):
+    for shape in [(32, 64, 112, 112), (32, 2048, 7, 7), (16, 3, 224, 224), (8, 97, 35, 35)]:
+        check(shape, dtype, layout)
+
+
+@both_layouts
+def test_few_for_the_sanitizer(layout):
+    """Every variant, whole and in parts, and the counter of the whole grid."""
+    for shape in [(2, 8, 4, 4), (16, 3, 48, 48), (33, 5, 17, 17), (512, 8, 7, 7)]:
+        check(shape, "float16", layout, momentum=None)
+
+
+def test_in_place_abn():
+    (x, dy), layer = inputs(SPLIT), InPlaceABN(SPLIT[1], activation="identity").cuda()
+    exact = nn.BatchNorm2d(SPLIT[1]).to("cuda", torch.float64)
+    nn.init.constant_(exact.weight, 1 + layer.eps)
+    overwritten = x.requires_grad_().clone()
+    y = layer(overwritten)
+    assert y.data_ptr() == overwritten.data_ptr()
+    assert_close([y, *torch.autograd.grad(y, x, dy)], step(exact, x.double(), dy.double())[:2])
+
+
+def test_two_launches_each_way_and_no_wait():
+    (x, dy), (layer, _) = inputs(SPLIT), layers(SPLIT[1])
+    step(layer, x, dy)
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            step(layer, x, dy)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        torch.cuda.synchronize()
+    on_card = [e.name for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+    assert on_card == ["rows_x4"] * 4
+
+
+@both_layouts
+def test_streams_and_threads_run_side_by_side(layout):
+    def run(seed, stream):
+        with torch.cuda.stream(stream):
+            (x, dy), (layer, _) = inputs(SPLIT, layout=layout, seed=seed), layers(SPLIT[1])
+            for _ in range(50):
+                results = step(layer, x, dy)
+        torch.cuda.synchronize()
+        return results
+
+    seeds = range(4)
+    alone = [run(seed, None) for seed in seeds]
+    with ThreadPoolExecutor(len(seeds)) as pool:
+        together = list(pool.map(run, seeds, [torch.cuda.Stream() for _ in seeds]))
+    for pair in zip(together, alone, strict=True):
+        assert_equal(*pair)
+
+
+@both_layouts
+def test_a_captured_graph_replays_on_new_data(layout):
+    (x, dy), (layer, _) = inputs(SPLIT, layout=layout), layers(SPLIT[1])
+    eager, graph = copy.deepcopy(layer), torch.cuda.CUDAGraph()
+    step(copy.deepcopy(layer), x, dy)
+    with torch.cuda.graph(graph):
+        captured = step(layer, x, dy)
+    for seed in range(1, 4):
+        x.copy_(inputs(SPLIT, seed=seed)[0])
+        graph.replay()
+        assert_equal(captured, step(eager, x, dy))
+
+
+def test_kernels_load_during_capture():
+    (x, _), graph = inputs(SPLIT), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = sync_batch_norm(x, None, None, training=True, activation="elu")  # only used here
+    graph.replay()
+    assert_close(
+        [y], [nn.functional.elu(nn.functional.batch_norm(x.double(), None, None, training=True))]
+    )
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_gpu_that_is_not_current():
+    check(SPLIT, device="cuda:1")
+    assert torch.cuda.current_device() == 0
+
+
+@both_layouts
+def test_more_than_two_to_the_31_elements(layout):
+    """Copies of one batch have that batch's statistics."""
+    shape, copies = (1, 8, 1024, 1024), 257
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < 28 << 30:
+        pytest.skip("needs 28 GiB of free memory")
+    (ours, exact), small = layers(shape[1]), inputs(shape, "float16")
+    large = [t.expand(copies, -1, -1, -1).contiguous(memory_format=layout) for t in small]
+    y, dx, dweight, dbias = step(ours, *large)[:4]
+    expected = step(exact, *(t.double() for t in small))[:4]
+    for index in (0, copies - 2, copies - 1):
+        found = [y[index, None], dx[index, None], dweight / copies, dbias / copies]
+        assert_close(found, expected, "float16")
+
+
+def run_rank(rank, backend, rendezvous):
+    """Three steps, in which the first rank has few, half and none of the samples."""
+    torch.cuda.set_device(rank if backend == "nccl" else 0)
+    store = dist.FileStore(rendezvous, 2)
+    dist.init_process_group(
+        backend, store=store, rank=rank, world_size=2, timeout=timedelta(seconds=60)
+    )
+    # GPU machines often have a PyTorch from before this function was renamed.
+    vars(dist).setdefault("all_gather_single", dist.all_gather_into_tensor)
+    ours, exact = layers(SPLIT[1])
+    for cut in (3, 8, 0):
+        x, dy = inputs(SPLIT, seed=cut)
+        own = slice(cut, None) if rank else slice(cut)
+        y, dx, dweight, dbias, *buffers = step(ours, x[own], dy[own])
+        for gradient in (dweight, dbias):
+            dist.all_reduce(gradient)
+        expected = step(exact, x.double(), dy.double())
+        assert_close([dweight, dbias, *buffers], expected[2:])
+        if len(y):
+            assert_close([y, dx], [tensor[own] for tensor in expected[:2]])
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+def test_two_ranks(backend, tmp_path):
+    if backend == "nccl" and torch.cuda.device_count() < 2:
+        pytest.skip("NCCL needs a GPU for each rank")
+    loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+
+    def start(rank):
+        command = [sys.executable, "-m", __name__, str(rank), backend, str(tmp_path / "store")]
+        return subprocess.run(command, env=loopback, cwd=ROOT, timeout=120).returncode
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(start, range(2))) == [0, 0]
+
+
+if __name__ == "__main__":
+    run_rank(int(sys.argv[1]), *sys.argv[2:])
