@@ -2,6 +2,7 @@
 
 from megengine import Tensor
 from megengine.distributed import WORLD
+from megengine.traced_module import wrap
 
 from mge_syncbn.comm.megengine import AnyGroup
 from mge_syncbn.frontends.megengine.layer import normalize
@@ -10,6 +11,7 @@ from mge_syncbn.layer import Options
 __all__ = ["sync_batch_norm"]
 
 
+@wrap  # a traced module records the call, not what it does
 def sync_batch_norm(
     inp: Tensor,
     running_mean: Tensor | None,

@@ -86,7 +86,9 @@ def native_op(
     return _make_custom_op(name, {"call": [call, *bits]})
 
 
-def launcher(step: Step, site: Site, shapes: Sequence[Shape | None], device: Device) -> Launcher:
+def launcher(
+    step: Step, site: Site, shapes: Sequence[Shape | None], device: Device, apply: Any = apply
+) -> Launcher:
     """`shapes` are those wanted for the segment's small outputs, where it matters."""
     segment, kernel = step.segment, step.kernel(device, site.layout)
     assert segment is not None

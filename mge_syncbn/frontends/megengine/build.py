@@ -39,7 +39,7 @@ def _flags() -> list[str]:
 
 
 def _compile() -> bytes:
-    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    compiler = shlex.split(os.environ.get("CXX", "")) or ["c++"]
     if not shutil.which(compiler[0]):
         raise BridgeUnavailable(f"there is no C++ compiler ({compiler[0]!r}; set CXX to name one)")
     with tempfile.TemporaryDirectory() as folder:
@@ -59,7 +59,8 @@ def _is_private(path: Path) -> bool:
 def _compile_through_cache() -> bytes:
     """The cached file is the library's SHA-256, then the library, so damage shows."""
     folder = cache_folder()
-    key = hashlib.sha256(SOURCE.read_bytes() + repr(_flags()).encode()).hexdigest()[:16]
+    recipe = repr((SOURCE.read_text(), _flags(), megengine.__version__))
+    key = hashlib.sha256(recipe.encode()).hexdigest()[:16]
     entry = folder / f"bridge-{key}"
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     if not _is_private(folder):
@@ -88,7 +89,7 @@ def _load() -> ctypes.CDLL:
         )
     try:
         library = _compile_through_cache()
-    except OSError:
+    except (OSError, RuntimeError):  # the latter if the user has no home folder
         library = _compile()  # an unusable cache costs two seconds a run, not the kernels
     # Load the bytes that were checked. The file stays open: the loader knows it by this path.
     descriptor = os.memfd_create("mge-syncbn-bridge")

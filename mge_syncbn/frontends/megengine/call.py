@@ -16,7 +16,7 @@ from mge_syncbn.comm.protocol import Communicator
 from mge_syncbn.frontends.megengine import bridge, portable
 from mge_syncbn.frontends.megengine.queued_mpi import QueuedMpi
 from mge_syncbn.frontends.megengine.site import Launcher, Site
-from mge_syncbn.frontends.megengine.tensors import engine_dtype, snapshot
+from mge_syncbn.frontends.megengine.tensors import engine_dtype, known_shape, snapshot
 from mge_syncbn.ir.types import Extent
 from mge_syncbn.runtime.cpu import Cpu
 from mge_syncbn.runtime.operation import NO_HIGHER_ORDER, Derivative, Operation, Shape, Step
@@ -120,7 +120,9 @@ class Call:
         shape = self.shapes[self.operation.outputs.start + output]
         if gradient is None:
             return F.zeros(like.shape if is_full else shape, dtype=dtype, device=like.device)
-        return gradient if gradient.dtype == dtype else gradient.astype(dtype)
+        gradient = gradient if gradient.dtype == dtype else gradient.astype(dtype)
+        known_shape(gradient)
+        return gradient
 
     def _backward_call(self, derivative: Derivative) -> Call:
         if derivative not in self._backward_calls:

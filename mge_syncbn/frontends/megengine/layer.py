@@ -12,7 +12,7 @@ from mge_syncbn.frontends.megengine.placement import from_site, place, to_site
 from mge_syncbn.frontends.megengine.routes import current_mode, device_for
 from mge_syncbn.frontends.megengine.site import EAGER
 from mge_syncbn.frontends.megengine.tensors import describe, format_of
-from mge_syncbn.layer import Description, Options, Prepared, prepare
+from mge_syncbn.layer import Description, Options, Prepared, check_options, prepare
 
 ALONE: Any = object()  # the group of a layer whose statistics are local
 
@@ -60,9 +60,12 @@ def normalize(
     described = (describe(x), *[None if t is None else describe(t) for t in tensors[1:]])
     peers = communicator(group) if options.training and group is not ALONE else None
     is_nhwc = format_of(x) == "nhwc"
-    prepared, call = _prepare(
-        described, options, peers.size if peers else 1, backend, mode, is_nhwc
-    )
+    ranks = peers.size if peers else 1
+    try:
+        prepared, call = _prepare(described, options, ranks, backend, mode, is_nhwc)
+    except TypeError:
+        check_options(options)  # names a setting that the cache could not hash
+        raise
 
     originals = [tensor for tensor in tensors if tensor is not None]
     operands = to_site(call, originals)

@@ -40,8 +40,8 @@ class SyncBatchNorm(M.SyncBatchNorm):
         )
         self.eps_mode, self.backend = eps_mode, choice("backend", backend, BACKENDS)
         self.activation, self.activation_param = activation, activation_param
-        options = self._options(training=True)
-        check_options(options._replace(momentum=None) if isinstance(momentum, Tensor) else options)
+        value = momentum.item() if isinstance(momentum, Tensor) else momentum
+        check_options(self._options(training=True)._replace(momentum=value))
 
     def _options(self, training: bool) -> Options:
         return Options(

@@ -15,7 +15,7 @@ from megengine.core.ops import builtin
 from megengine.core.tensor.utils import subgraph
 
 from mge_syncbn.frontends.megengine.site import Launcher, Site
-from mge_syncbn.frontends.megengine.tensors import describe, engine_dtype
+from mge_syncbn.frontends.megengine.tensors import engine_dtype, known_shape
 from mge_syncbn.ir.graph import Graph
 from mge_syncbn.ir.types import DType, Extent
 
@@ -49,7 +49,7 @@ def _ops(comp_node: str, ndim: int, dtype: DType) -> tuple[Any, Any]:
 def with_spare_sample(launcher: Launcher, segment: Graph, site: Site) -> Launcher:
     def pad(tensor: Tensor, dtype: DType) -> Tensor:
         (padded,) = apply(_ops(site.comp_node, site.ndim, dtype)[0], tensor)
-        describe(padded)  # waits until its shape is known
+        known_shape(padded)
         return padded
 
     def launch(tensors: list[Tensor], like: Tensor) -> Sequence[Tensor]:

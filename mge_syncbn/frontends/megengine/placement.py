@@ -6,7 +6,7 @@ from megengine import Tensor
 
 from mge_syncbn.frontends.megengine.call import Call, call_for
 from mge_syncbn.frontends.megengine.site import EAGER, Site
-from mge_syncbn.frontends.megengine.tensors import format_of
+from mge_syncbn.frontends.megengine.tensors import format_of, snapshot
 from mge_syncbn.ir.types import DType, Extent
 from mge_syncbn.layer import Description
 from mge_syncbn.runtime.kernel import Device, preferred_layout
@@ -56,7 +56,8 @@ def to_site(call: Call, tensors: list[Tensor]) -> list[Tensor]:
         if call.site.is_nhwc and buffer.extent is Extent.FULL:
             tensor = tensor.transpose(0, 2, 3, 1)
         elif format_of(tensor) == "nhwc":
-            tensor = tensor.transpose(*range(tensor.ndim))
+            tensor = snapshot(tensor)
+            tensor.format = "default"
         views.append(tensor)
     return views
 

@@ -1,7 +1,8 @@
 """Segments lowered to MegEngine's own ops, for wherever our kernels cannot go. All in float32."""
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from megengine import Tensor
@@ -10,21 +11,19 @@ from megengine.core._imperative_rt.core2 import Const, apply
 from megengine.core._imperative_rt.ops import SubgraphBuilder
 from megengine.core.ops import builtin
 
-from mge_syncbn.frontends.megengine.site import Launcher, Site
+from mge_syncbn.frontends.megengine.site import EXPORTED, TRACED, Launcher, Site
 from mge_syncbn.frontends.megengine.tensors import FLOAT32, engine_dtype
 from mge_syncbn.ir.graph import Graph
 from mge_syncbn.ir.interpreter import convert
-from mge_syncbn.ir.nodes import Node
+from mge_syncbn.ir.nodes import Node, walk
+from mge_syncbn.ir.ops import Kind
 from mge_syncbn.ir.types import Buffer, DType, Extent
 from mge_syncbn.runtime.operation import Shape, Step
 
 Var = Any  # the builder's handle for a value
 
-MODES = {
-    "neg": "negate",
-    "div": "true_div",
-    **{op: op for op in ["abs", "floor", "exp", "expm1", "log", "log1p", "sigmoid", "add", "sub", "mul", "pow"]},
-}
+RENAMED_MODES = {"neg": "negate", "div": "true_div"}
+ARITHMETIC = ("neg", "add", "sub", "mul", "div")
 
 
 class Lowering:
@@ -40,9 +39,14 @@ class Lowering:
         self.like = self.builder.input()
         self.numbers = [self.builder.input() for _ in site.numbers]
         self.stored = {store.place.buffer: store.value for store in segment.stores}
+        # A dump of plain inference is left open, so that it can fold into a convolution.
+        has_statistics = any(b.pack for b in segment.inputs) or any(
+            node.kind is Kind.REDUCTION for node in segment.nodes
+        )
+        self.keeps_order = site.mode == TRACED or (site.mode == EXPORTED and has_statistics)
         self.values: dict[Node, Var] = {}
-        for node in segment.nodes:
-            self.values[node] = self._lower(node, *(self.values[arg] for arg in node.args))
+        self.have_full_rank: set[Node] = set()
+        self._lower_all(segment.values)
 
         outputs = []
         for buffer, shape in zip(segment.outputs, shapes, strict=True):
@@ -50,6 +54,19 @@ class Lowering:
             outputs.append(self._output(buffer, parts, shape))
         self.builder.outputs(outputs)
         self.builder.outputs_has_grad([False] * len(outputs))
+
+    def _lower_all(self, roots: Iterable[Node]) -> None:
+        for node in walk(roots, stop=self.values.__contains__):
+            if node in self.values:
+                continue
+            value = self._lower(node, *(self.values[arg] for arg in node.args))
+            if node.op in ("load", "broadcast") or self.have_full_rank.intersection(node.args):
+                self.have_full_rank.add(node)
+                if self.keeps_order and node.op in ARITHMETIC:
+                    # A view that changes nothing stops the graph optimiser from regrouping
+                    # terms, which would turn (x - mean) * scale into x * scale - mean * scale.
+                    value = self._apply(builtin.Dimshuffle(list(range(self.site.ndim))), value)
+            self.values[node] = value
 
     def _apply(self, op: object, *args: Var) -> Var:
         return self.builder.apply(op, args, 1)[0]
@@ -66,22 +83,29 @@ class Lowering:
     def _reshape(self, value: Var, shape: Shape) -> Var:
         return self._apply(builtin.Reshape(), value, self._constant(shape, "int32"))
 
+    def _flatten(self, value: Var) -> Var:
+        """Loads go through this, as MegEngine's CPU broadcasting misreads rows with gaps."""
+        return self._apply(builtin.Reshape(axis=0), value, self._constant([-1], "int32"))
+
+    def _full_shape(self) -> Var:
+        return self._apply(builtin.GetVarShape(), self.like)
+
     def _small_shape(self, extent: Extent, rows: int = 1) -> Shape:
         width = self.site.channels if extent is Extent.CHANNEL else 1
         return (rows, width) + (1,) * (self.site.ndim - 2)
 
-    def _sum_axis(self, value: Var, axis: int, mode: str = "sum") -> Var:
-        return self._apply(builtin.Reduce(mode=mode, axis=axis, keepdim=True), value)
+    def _sum_axis(self, value: Var, axis: int) -> Var:
+        return self._apply(builtin.Reduce(mode="sum", axis=axis, keepdim=True), value)
 
-    def _channel_sum(self, value: Var, mode: str) -> Var:
+    def _channel_sum(self, value: Var) -> Var:
         """One axis at a time, because MegEngine's reduction to a target shape has a race.
 
         Only along the innermost axis does it add in pairs, so the batch axis is moved there.
         """
         for axis in range(self.site.ndim - 1, 1, -1):
-            value, mode = self._sum_axis(value, axis, mode), "sum"
+            value = self._sum_axis(value, axis)
         swap = builtin.Dimshuffle([1, 0, *range(2, self.site.ndim)])
-        return self._apply(swap, self._sum_axis(self._apply(swap, value), 1, mode))
+        return self._apply(swap, self._sum_axis(self._apply(swap, value), 1))
 
     def _dim(self, axis: int) -> Var:
         return self._cast(self._apply(builtin.GetVarShape(axis=axis), self.like), DType.FLOAT32)
@@ -94,12 +118,13 @@ class Lowering:
     def _load(self, node: Node) -> Var:
         buffer, channels = node.attr.buffer, self.site.channels
         if buffer not in self.memory:
+            self._lower_all([self.stored[buffer]])
             return self.values[self.stored[buffer]]
         value = self.memory[buffer]
         if buffer.dtype not in FLOAT32:
             value = self._cast(value, DType.FLOAT32)
         if node.is_full:
-            return value
+            return self._apply(builtin.Reshape(), self._flatten(value), self._full_shape())
         shape = self._small_shape(node.extent, self.site.ranks if buffer.gathered else 1)
         if buffer.pack:
             start = node.attr.offset.count(channels)
@@ -108,7 +133,7 @@ class Lowering:
             value = self._apply(
                 builtin.Subtensor(items=[(1, True, True, False, False)]), rows, *bounds
             )
-        return self._reshape(value, shape)
+        return self._reshape(self._flatten(value), shape)
 
     def _lower(self, node: Node, *args: Var) -> Var:
         match node.op:
@@ -130,15 +155,16 @@ class Lowering:
             case "cast" | "stop_gradient":
                 return args[0]
             case "broadcast" if node.is_full:
-                shape = self._apply(builtin.GetVarShape(), self.like)
-                return self._apply(builtin.Broadcast(), *args, shape)
+                return self._apply(builtin.Broadcast(), *args, self._full_shape())
             case "broadcast":
                 ones = self._constant(convert([1] * self.site.channels, DType.FLOAT32))
                 return self._elementwise(
                     "mul", *args, self._reshape(ones, self._small_shape(node.extent))
                 )
-            case "sum" | "sum_sqr":
-                return self._channel_sum(args[0], node.op)
+            case "sum":
+                return self._channel_sum(*args)
+            case "sum_sqr":  # MegEngine's own refuses an empty axis
+                return self._channel_sum(self._elementwise("mul", *args, *args))
             case "sum_ranks":
                 return self._sum_axis(args[0], 0)
             case "sqrt":
@@ -150,7 +176,7 @@ class Lowering:
             case "max" | "min":
                 return self._extremum(node, *args)
             case _:
-                return self._elementwise(MODES[node.op], *args)
+                return self._elementwise(RENAMED_MODES.get(node.op, node.op), *args)
 
     def _extremum(self, node: Node, a: Var, b: Var) -> Var:
         """MegEngine's max and min give their second operand when either is NaN."""
@@ -160,19 +186,24 @@ class Lowering:
 
     def _output(self, buffer: Buffer, parts: list[Var], shape: Shape | None) -> Var:
         if buffer.pack:
-            flatten = (builtin.Reshape(axis=0), self._constant([-1], "int32"))
-            flat = [self._apply(flatten[0], part, flatten[1]) for part in parts]
-            return self._apply(builtin.Concat(axis=0, comp_node=self.comp_node), *flat)
+            join = builtin.Concat(axis=0, comp_node=self.comp_node)
+            return self._apply(join, *map(self._flatten, parts))
         value = parts[0] if buffer.dtype in FLOAT32 else self._cast(parts[0], buffer.dtype)
         if buffer.extent is Extent.FULL:
             return value
         return self._reshape(value, shape or (buffer.span.count(self.site.channels),))
 
 
+@functools.lru_cache(maxsize=1024)
+def _op(segment: Graph, site: Site, shapes: tuple[Shape | None, ...]) -> object:
+    return Lowering(segment, site, shapes).builder.get()
+
+
 def launcher(step: Step, site: Site, shapes: Sequence[Shape | None]) -> Launcher:
     assert step.segment is not None
-    make_op: Callable[[], object] = Lowering(step.segment, site, shapes).builder.get
-    op, comp_node = make_op(), CompNode(site.comp_node)
+    # Numbers are inputs, so a schedule of momentums shares one op.
+    op = _op(step.segment, site._replace(numbers=(0.0,) * len(site.numbers)), tuple(shapes))
+    comp_node = CompNode(site.comp_node)
 
     def launch(tensors: list[Tensor], like: Tensor) -> Sequence[Tensor]:
         numbers = [Const(number, "float32", comp_node) for number in site.numbers]

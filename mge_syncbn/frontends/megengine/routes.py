@@ -3,10 +3,13 @@
 import functools
 
 from megengine.core._imperative_rt import CompNode
-from megengine.core._imperative_rt.core2 import get_option
+from megengine.core._imperative_rt.core2 import get_option, is_tracing_module
 from megengine.jit import tracing
+from megengine.traced_module import register_supported_type
 
+from mge_syncbn.comm.mpi import MpiGroup
 from mge_syncbn.frontends.megengine.build import bridge_library
+from mge_syncbn.frontends.megengine.first_use import check_device
 from mge_syncbn.frontends.megengine.site import EAGER, EXPORTED, TRACED
 from mge_syncbn.layer import choice
 from mge_syncbn.runtime.cpu import default_cpu
@@ -14,12 +17,19 @@ from mge_syncbn.runtime.kernel import Device
 
 BACKENDS = ("auto", "portable")
 
+register_supported_type(MpiGroup)  # so that traced modules can hold one
+
 
 def current_mode() -> str:
     if get_option("enable_dtr_auto_drop"):
         raise RuntimeError(
             "mge-syncbn does not work under DTR, whose recomputation would repeat a collective "
             "on one rank only: call megengine.dtr.disable()"
+        )
+    if is_tracing_module():
+        raise RuntimeError(
+            "trace_module cannot look inside an op of mge-syncbn: call it from a function or "
+            "module given to megengine.traced_module's wrap or register_as_builtin"
         )
     trace = tracing.active_trace
     if trace is None or not tracing.is_tracing():
@@ -40,4 +50,5 @@ def device_for(comp_node: str, backend: str, mode: str) -> Device | None:
         return default_cpu()
     from mge_syncbn.runtime.cuda import cuda
 
+    check_device(cuda(ordinal), comp_node)
     return cuda(ordinal)

@@ -13,17 +13,20 @@ FLOAT32 = (DType.FLOAT32, DType.FLOAT64)  # MegEngine has no float64
 ABSENT_DTYPES = (DType.FLOAT64, DType.INT64)
 
 # The base class's accessors skip Python wrappers that cost more than small kernels do.
-_shape, _dtype, _device = (
+# Reading a shape also waits for one that depends on data, which a custom op would not.
+known_shape, _dtype, _device = (
     getattr(RawTensor, name).__get__ for name in ("shape", "dtype", "device")
 )
 format_of = RawTensor.format
 
 
 def describe(tensor: Tensor) -> Description:
-    """Reading the shape also waits for one that depends on data, which a custom op would not."""
     if not isinstance(tensor, RawTensor):
         raise TypeError(f"expected a MegEngine Tensor, not {type(tensor).__name__}")
-    return _shape(tensor), _dtype(tensor), _device(tensor).logical_name
+    shape = known_shape(tensor)
+    if shape is None:
+        raise ValueError("a symbolic trace cannot tell this tensor's shape: use symbolic=False")
+    return shape, _dtype(tensor), _device(tensor).logical_name
 
 
 def engine_dtype(dtype: DType) -> Any:

@@ -1,0 +1,51 @@
+"""Try a device on one small layer before any real work is trusted to it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from megengine.core.tensor import megbrain_graph
+
+from mge_syncbn.frontends.megengine import bridge
+from mge_syncbn.frontends.megengine.site import EAGER, Site
+from mge_syncbn.ir.interpreter import Array, interpret
+from mge_syncbn.ir.types import DType, Layout
+from mge_syncbn.layer import Options, prepare
+from mge_syncbn.runtime.kernel import Device
+from mge_syncbn.runtime.operation import Operation, Step
+
+SHAPE = (2, 3, 5, 7)
+
+
+def _run(operation: Operation, arrays: list[Array], site: Site, device: Device) -> list[Array]:
+    """In a graph of its own, so that no trace or tape that is recording sees it."""
+    graph = megbrain_graph.Graph()
+    operands = [graph.make_const(array, device=site.comp_node) for array in arrays]
+
+    def launch(step: Step, slots: list[Any]) -> Sequence[Any]:
+        shapes = [None] * len(step.writes)
+        launcher = bridge.launcher(step, site, shapes, device, megbrain_graph.apply_normal_varnode)
+        return launcher([slots[k] for k in step.reads], operands[0])
+
+    results = operation.run(operands, launch, None, site.channels)[operation.outputs]
+    outputs = [megbrain_graph.OutputNode(result) for result in results]
+    graph.compile(*(output.outputs[0] for output in outputs))()
+    return [output.get_value().numpy() for output in outputs]
+
+
+def check_device(device: Device, comp_node: str) -> None:
+    x, *state = np.random.default_rng(0).uniform(1, 2, (5, *SHAPE)).astype("float32")
+    arrays = [x, *(values[0, :, 0, 0] for values in state)]
+    x_description, *small = ((array.shape, "float32", comp_node) for array in arrays)
+    operation, numbers, *_ = prepare((x_description, None, *small), Options(True, 0.9, 1e-5), False)
+    layout, channels = Layout.CHANNELS_FIRST, SHAPE[1]
+    site = Site(
+        comp_node, device, DType.FLOAT32, len(SHAPE), channels, layout, False, 1, numbers, EAGER
+    )
+    actual = _run(operation, arrays, site, device)
+    expected = interpret(operation.graph, arrays, SHAPE, numbers)
+    if not all(np.allclose(*pair, 1e-4, 1e-4) for pair in zip(actual, expected, strict=True)):
+        raise RuntimeError(
+            f"mge-syncbn's kernels gave a wrong result in a trial on {comp_node}: "
+            'pass backend="portable" to use MegEngine\'s own ops instead'
+        )
