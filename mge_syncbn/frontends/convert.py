@@ -57,7 +57,7 @@ class Converter(ABC):
     any_norm: ClassVar[type]
     stock_norms: ClassVar[tuple[type, ...]]  # the plain ones, then `stock_sync`
     stock_sync: ClassVar[type]
-    ours: ClassVar[type]
+    ours: ClassVar[Any]
     group_attribute: ClassVar[str]
     sequential: ClassVar[Any]
     identity: ClassVar[type]
@@ -149,6 +149,8 @@ class Converter(ABC):
     def _why_not_revert(self, layer: Module, is_fused: bool) -> str | None:
         if own := _overrides(layer, self.our_class(layer)):
             return f"no stock layer has its {', '.join(own)}"
+        if layer.stats_mode is not None:
+            return "no stock layer has its stats_mode"
         if getattr(layer, "eps_mode", "additive").lower() != "additive":
             return "no stock layer has its eps_mode"
         if not is_fused and str(layer.activation).lower() not in ("none", "identity"):
@@ -167,7 +169,7 @@ class Converter(ABC):
         uses = Counter(id(child) for module in modules for _, child in self.children(module))
         fusible = {cls: (name, attribute) for cls, name, attribute in self.activations}
         for sequence, index, layer, following in self._neighbours(modules):
-            is_plain = type(layer) is self.our_class(layer) and layer.activation is None
+            is_plain = layer.activation is None and type(layer) is self.our_class(layer)
             if not (is_plain and uses[id(layer)] == 1 and type(following) in fusible):
                 continue
             # These would see, or set, the value between the two.

@@ -5,21 +5,21 @@ running statistics are copied from there. Each op exists twice. The one for seve
 ordered effect, so that no compiler drops, repeats or reorders its collective.
 """
 
-import operator
+import math
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._library.effects import EffectType
 from torch.distributed.distributed_c10d import _resolve_process_group
-from torch.utils.checkpoint import CheckpointPolicy
 
 from mge_syncbn.comm.torch import OverTorch, communicator
 from mge_syncbn.frontends.torch.call import Call
 from mge_syncbn.frontends.torch.layer_call import layer_call, prepare_with_shapes
 from mge_syncbn.frontends.torch.site import dense_strides, describe, is_channels_last
-from mge_syncbn.ir.types import Extent
+from mge_syncbn.ir.types import Buffer, Extent
 from mge_syncbn.layer import ROLES, Options
 from mge_syncbn.runtime.operation import Operation, Shape
 
@@ -67,20 +67,22 @@ class _Settings(NamedTuple):
         prepared, shapes = prepare_with_shapes(described, self.options, self.ranks)
         return prepared.operation, shapes
 
-    def fake_slots(self, operation: Operation, shapes: Sequence[Any], x: Tensor) -> list[Tensor]:
-        """Stand-ins for the slots after the operands."""
-        slots = []
-        for index, buffer in list(enumerate(operation.slots))[len(operation.operands) :]:
-            dtype = getattr(torch, buffer.dtype.value)
+    def size(self, buffer: Buffer, shape: Shape) -> tuple[int, torch.dtype]:
+        rows = self.ranks if buffer.gathered else 1
+        is_full = buffer.extent is Extent.FULL
+        count = math.prod(shape) if is_full else rows * buffer.span.count(shape[1])
+        return count, getattr(torch, buffer.dtype.value)
+
+    def fakes(self, buffers: Sequence[Buffer], shapes: Sequence[Shape], x: Tensor) -> list[Tensor]:
+        """Stand-ins for `buffers`, the first of which have `shapes`. The rest are packs."""
+        strides, fakes = dense_strides(x.shape, self.is_channels_last), []
+        for buffer, shape in zip_longest(buffers, shapes):
+            count, dtype = self.size(buffer, x.shape)
             if buffer.extent is Extent.FULL:
-                strides = dense_strides(x.shape, self.is_channels_last)
-                slots.append(x.new_empty_strided(x.shape, strides, dtype=dtype))
-            elif index < len(shapes):
-                slots.append(x.new_empty(shapes[index], dtype=dtype))
+                fakes.append(x.new_empty_strided(x.shape, strides, dtype=dtype))
             else:
-                rows = self.ranks if buffer.gathered else 1
-                slots.append(x.new_empty(rows * buffer.span.count(x.shape[1]), dtype=dtype))
-        return slots
+                fakes.append(x.new_empty(count if shape is None else shape, dtype=dtype))
+        return fakes
 
 
 def _present(tensors: Tensors) -> list[Tensor]:
@@ -99,7 +101,9 @@ def _forward(*arguments: Any) -> list[Tensor]:
 
 def _fake_forward(*arguments: Any) -> list[Tensor]:
     tensors, settings = _split(arguments)
-    return settings.fake_slots(*settings.operation(tensors), tensors[0])
+    operation, shapes = settings.operation(tensors)
+    start = operation.outputs.start
+    return settings.fakes(operation.slots[start:], shapes[start:], tensors[0])
 
 
 def _backward(
@@ -110,6 +114,10 @@ def _backward(
     call = settings.call(alike)
     derivative = call.operation.derivative(tuple(wanted), call.operation.has_gradient)
     assert derivative is not None
+    # A compiler's cache may hold a graph from a release whose operations kept other tensors.
+    expected = [settings.size(buffer, call.site.shape) for buffer in derivative.operation.operands]
+    if [(operand.numel(), operand.dtype) for operand in operands] != expected:
+        raise RuntimeError("the graph kept other tensors than backward needs: compile it afresh")
     slots = call.backward_call(derivative).run(operands, settings.peers())
     return slots[derivative.operation.outputs]
 
@@ -121,21 +129,20 @@ def _fake_backward(
     operation, shapes = settings.operation(alike)
     derivative = operation.derivative(tuple(wanted), operation.has_gradient)
     assert derivative is not None
-    backward_shapes = [*operands, *(shapes[index] for index in derivative.gradients)]
-    slots = settings.fake_slots(derivative.operation, backward_shapes, x)
-    return slots[: len(derivative.gradients)]
+    gradient_shapes = [shapes[index] for index in derivative.gradients]
+    return settings.fakes(derivative.operation.graph.outputs, gradient_shapes, x)
 
 
 def _exempt_from_checkpointing() -> None:
     """Keep the results of the op just traced, even in a region that backward recomputes."""
     from torch.fx.experimental.proxy_tensor import get_proxy_mode  # slow to import
 
-    if mode := get_proxy_mode():
-        for node in reversed(mode.tracer.graph.nodes):
-            if node.target is not operator.getitem:
-                if "recompute" in node.meta:
-                    node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-                return
+    mode, is_recomputing = get_proxy_mode(), torch._C._current_graph_task_id() != -1
+    if mode and not is_recomputing:
+        effects = torch.ops.higher_order.with_effects
+        for node in mode.tracer.graph.find_nodes(op="call_function", target=effects)[-1:]:
+            for each in (node, *node.users, *(item for part in node.users for item in part.users)):
+                each.meta.pop("recompute", None)  # the op, its token and list, and the list's items
 
 
 def _keep_for_backward(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:

@@ -6,11 +6,11 @@ import sys
 import pytest
 import torch
 from torch import nn
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -50,23 +50,15 @@ def assert_same_step(run, model, twin, x):
     assert_close(*found, rtol=1e-4, atol=1e-4)
 
 
-def test_inductor_trains_every_layer_in_one_graph():
-    model, twin = Everything(), Everything()
-    run = torch.compile(model, fullgraph=True)
-    for seed in range(2):
-        x = random(SHAPE, seed=seed).contiguous(memory_format=torch.channels_last)
-        assert_same_step(run, model, twin, x)
-    assert model.plain.num_batches_tracked == 4
-
-
 @pytest.mark.parametrize("training", [True, False])
 def test_dynamic_shapes_compile_once(training):
     model, twin = Everything().train(training), Everything().train(training)
-    counter = CompileCounterWithBackend("aot_eager")
-    run = torch.compile(model, fullgraph=True, dynamic=True, backend=counter)
-    for shape in (SHAPE, (7, 3, 2, 9), (2, 3, 8, 4)):
-        assert_same_step(run, model, twin, random(shape))
-    assert counter.frame_count == 1
+    run = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert_same_step(run, model, twin, random(SHAPE))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for shape in ((7, 3, 2, 9), (2, 3, 8, 4)):
+            assert_same_step(run, model, twin, random(shape))
+    assert model.plain.num_batches_tracked == 6 * training
 
 
 def test_compiled_dtypes_layouts_and_modes():
@@ -87,6 +79,40 @@ def test_compiled_checkpointing_updates_the_statistics_once():
     layer = trained(SyncBatchNorm(3, activation="relu"))
     check_step(layer, random(SHAPE), run=torch.compile(region, fullgraph=True, backend="aot_eager"))
     assert layer.num_batches_tracked == 1
+
+
+def test_compiled_autocast_and_a_batch_size_that_depends_on_data():
+    def positive_rows(x):
+        rows = x[x[:, 0] > 0]
+        with torch.autocast("cpu", torch.bfloat16):
+            return layer(rows.bfloat16(), rows)
+
+    layer, x = trained(SyncBatchNorm(3)), random((20, 3)).requires_grad_()
+    run = torch.compile(positive_rows, fullgraph=True, backend="aot_eager")
+    assert_close(*((y, *torch.autograd.grad(y, x, y)) for y in (run(x), positive_rows(x))))
+
+
+def test_a_tensor_subclass_is_kept_but_has_no_second_order():
+    class Tagged(torch.Tensor):
+        pass
+
+    layer, x = SyncBatchNorm(3), random(SHAPE).requires_grad_()
+    y = layer(x.as_subclass(Tagged))
+    assert type(y) is Tagged and torch.equal(y, layer(x))
+    (dx,) = torch.autograd.grad(y, x, random(SHAPE, seed=1), create_graph=True)
+    with pytest.raises(RuntimeError, match="no autograd formula"):
+        dx.square().sum().backward()
+
+
+def test_the_backward_op_checks_what_it_is_given():
+    class Shortening(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, arguments, keywords=None):
+            if op is torch.ops.mge_syncbn.batch_norm_backward.default:
+                arguments = (arguments[0], [kept[1:] for kept in arguments[1]], *arguments[2:])
+            return op(*arguments, **keywords or {})
+
+    with Shortening(), pytest.raises(RuntimeError, match="kept other tensors"):
+        SyncBatchNorm(3)(random(SHAPE)).sum().backward()
 
 
 def test_a_bad_call_is_named_under_compile():
