@@ -50,7 +50,7 @@ struct Call {
     const Form* forms() const { return reinterpret_cast<const Form*>(this + 1); }
 };
 
-// The one parameter: the address of a Call, then the bits of the run-time numbers.
+// The one parameter: the address of a Call, then the address and count of run-time numbers.
 const vector<int64_t>& words(const Param& param) { return param["call"].as<vector<int64_t>>(); }
 const Call& call_of(const Param& param) { return *reinterpret_cast<const Call*>(words(param)[0]); }
 
@@ -102,7 +102,8 @@ std::function<void()> bound_call(
     shape[0] -= call.spare_samples;
     if (call.is_channels_last) std::rotate(shape + 1, shape + full.ndim() - 1, shape + full.ndim());
     arguments.insert(arguments.end(), {call.ranks, call.workers, call.launcher});
-    arguments.insert(arguments.end(), words(param).begin() + 1, words(param).end());
+    const auto numbers = reinterpret_cast<const int64_t*>(words(param)[1]);
+    arguments.insert(arguments.end(), numbers, numbers + words(param)[2]);
 
     vector<void*> buffers;
     const auto add = [&](const Tensor& tensor) {

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,7 +14,8 @@ from megengine.core.ops.custom import _make_custom_op
 
 from mge_syncbn.frontends.megengine.build import bridge_library
 from mge_syncbn.frontends.megengine.padding import with_spare_sample
-from mge_syncbn.frontends.megengine.site import TRACED, Launcher, Site
+from mge_syncbn.frontends.megengine.reused_ops import Numbers, ReusedOps
+from mge_syncbn.frontends.megengine.site import EAGER, TRACED, Launcher, Site
 from mge_syncbn.ir.types import MAX_NDIM, Buffer, DType, Extent
 from mge_syncbn.runtime.kernel import Device
 from mge_syncbn.runtime.operation import Shape, Step
@@ -78,12 +79,28 @@ def resident(words: tuple[int, ...]) -> int:
 
 
 def native_op(
-    header: Header, inputs: list[Form], outputs: list[Form], numbers: Sequence[float] = ()
+    header: Header,
+    inputs: Sequence[Form],
+    outputs: Sequence[Form],
+    numbers: int = 0,
+    count: int = 0,
 ) -> Any:
-    call = resident((*header, *(word for form in inputs + outputs for word in form.words)))
-    bits = struct.unpack(f"{len(numbers)}q", struct.pack(f"{len(numbers)}d", *numbers))
+    """`numbers` is the address of `count` doubles."""
+    call = resident((*header, *(word for form in (*inputs, *outputs) for word in form.words)))
     name = _op_name(*(tuple(form.dtype for form in side) for side in (inputs, outputs)))
-    return _make_custom_op(name, {"call": [call, *bits]})
+    return _make_custom_op(name, {"call": [call, numbers, count]})
+
+
+@functools.cache
+def _op_source(
+    header: Header, inputs: tuple[Form, ...], outputs: tuple[Form, ...], count: int, mode: str
+) -> Callable[[Numbers], Any]:
+    make_op = functools.partial(native_op, header, inputs, outputs, count=count)
+    if mode == EAGER:
+        return ReusedOps(make_op, count)
+    # A trace runs its ops again and again, so their numbers must stay.
+    doubles, words = struct.Struct(f"{count}d"), struct.Struct(f"{count}q")
+    return functools.cache(lambda numbers: make_op(resident(words.unpack(doubles.pack(*numbers)))))
 
 
 def launcher(
@@ -109,9 +126,10 @@ def launcher(
         workers=device.workers,
         launcher=device.launcher,
     )
-    op = native_op(header, inputs, outputs, site.numbers)
+    op_for = _op_source(header, tuple(inputs), tuple(outputs), len(site.numbers), site.mode)
 
     def launch(tensors: list[Tensor], like: Tensor) -> Sequence[Tensor]:
+        op = op_for(site.numbers)
         return apply(op, *tensors, like) if needs_shape else apply(op, *tensors)
 
     return with_spare_sample(launch, segment, site) if header.spare_samples else launch
