@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from megengine import Tensor
 
 from mge_syncbn.frontends.megengine.call import Call, call_for
-from mge_syncbn.frontends.megengine.site import EAGER, Site
+from mge_syncbn.frontends.megengine.site import TRACED, Site
 from mge_syncbn.frontends.megengine.tensors import format_of, snapshot
 from mge_syncbn.ir.types import DType, Extent
 from mge_syncbn.layer import Description
@@ -27,7 +27,7 @@ def place(
     shape, dtype, comp_node = like
     is_nhwc = is_nhwc and device is not None and len(shape) == 4
     # A trace may meet larger images later, so it must not count on one value per row.
-    any_image = shape if mode is EAGER else (*shape[:2], *[2] * (len(shape) - 2))
+    any_image = (*shape[:2], *[2] * (len(shape) - 2)) if mode == TRACED else shape
     layout = preferred_layout(any_image, is_nhwc)
     site = Site(
         str(comp_node),

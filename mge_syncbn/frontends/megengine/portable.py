@@ -11,13 +11,13 @@ from megengine.core._imperative_rt.core2 import Const, apply
 from megengine.core._imperative_rt.ops import SubgraphBuilder
 from megengine.core.ops import builtin
 
-from mge_syncbn.frontends.megengine.site import EXPORTED, TRACED, Launcher, Site
+from mge_syncbn.frontends.megengine.site import EAGER, EXPORTED, Launcher, Site
 from mge_syncbn.frontends.megengine.tensors import FLOAT32, engine_dtype
 from mge_syncbn.ir.graph import Graph
 from mge_syncbn.ir.interpreter import convert
 from mge_syncbn.ir.nodes import Node, walk
 from mge_syncbn.ir.ops import Kind
-from mge_syncbn.ir.types import Buffer, DType, Extent
+from mge_syncbn.ir.types import Buffer, DType, Extent, Layout
 from mge_syncbn.runtime.operation import Shape, Step
 
 Var = Any  # the builder's handle for a value
@@ -39,11 +39,12 @@ class Lowering:
         self.like = self.builder.input()
         self.numbers = [self.builder.input() for _ in site.numbers]
         self.stored = {store.place.buffer: store.value for store in segment.stores}
-        # A dump of plain inference is left open, so that it can fold into a convolution.
+        # A dump of plain inference on images is left open, so that it can fold into a convolution.
         has_statistics = any(b.pack for b in segment.inputs) or any(
             node.kind is Kind.REDUCTION for node in segment.nodes
         )
-        self.keeps_order = site.mode == TRACED or (site.mode == EXPORTED and has_statistics)
+        has_images = site.layout is Layout.CHANNELS_FIRST
+        self.may_fold = site.mode == EXPORTED and has_images and not has_statistics
         self.values: dict[Node, Var] = {}
         self.have_full_rank: set[Node] = set()
         self._lower_all(segment.values)
@@ -62,11 +63,19 @@ class Lowering:
             value = self._lower(node, *(self.values[arg] for arg in node.args))
             if node.op in ("load", "broadcast") or self.have_full_rank.intersection(node.args):
                 self.have_full_rank.add(node)
-                if self.keeps_order and node.op in ARITHMETIC:
-                    # A view that changes nothing stops the graph optimiser from regrouping
-                    # terms, which would turn (x - mean) * scale into x * scale - mean * scale.
+                if self._needs_fence(node):
                     value = self._apply(builtin.Dimshuffle(list(range(self.site.ndim))), value)
             self.values[node] = value
+
+    def _needs_fence(self, node: Node) -> bool:
+        """Whether to hide a value from the graph optimiser, behind a view that changes nothing.
+
+        It would turn (x - mean) * scale into x * scale - mean * scale, and it breaks a trace
+        when it shortens a chain of casts.
+        """
+        if node.op in ARITHMETIC:
+            return self.site.mode != EAGER and not self.may_fold
+        return self.site.mode != EAGER and node.op == "cast" and node.dtype not in FLOAT32
 
     def _apply(self, op: object, *args: Var) -> Var:
         return self.builder.apply(op, args, 1)[0]
@@ -84,7 +93,7 @@ class Lowering:
         return self._apply(builtin.Reshape(), value, self._constant(shape, "int32"))
 
     def _flatten(self, value: Var) -> Var:
-        """Loads go through this, as MegEngine's CPU broadcasting misreads rows with gaps."""
+        """Loads go through this, as MegEngine's CPU broadcasting misreads a matrix with gaps."""
         return self._apply(builtin.Reshape(axis=0), value, self._constant([-1], "int32"))
 
     def _full_shape(self) -> Var:
@@ -123,6 +132,8 @@ class Lowering:
         value = self.memory[buffer]
         if buffer.dtype not in FLOAT32:
             value = self._cast(value, DType.FLOAT32)
+        if node.is_full and self.may_fold:
+            return value
         if node.is_full:
             return self._apply(builtin.Reshape(), self._flatten(value), self._full_shape())
         shape = self._small_shape(node.extent, self.site.ranks if buffer.gathered else 1)

@@ -21,18 +21,20 @@ register_supported_type(MpiGroup)  # so that traced modules can hold one
 
 
 def current_mode() -> str:
-    if get_option("enable_dtr_auto_drop"):
+    trace = tracing.active_trace if tracing.is_tracing() else None
+    if get_option("enable_dtr_auto_drop") or (
+        trace and "enable_dtr_memory_opt" in trace._graph_options
+    ):
         raise RuntimeError(
             "mge-syncbn does not work under DTR, whose recomputation would repeat a collective "
-            "on one rank only: call megengine.dtr.disable()"
+            "on one rank only: call megengine.dtr.disable(), and give jit.trace no dtr_config"
         )
     if is_tracing_module():
         raise RuntimeError(
             "trace_module cannot look inside an op of mge-syncbn: call it from a function or "
             "module given to megengine.traced_module's wrap or register_as_builtin"
         )
-    trace = tracing.active_trace
-    if trace is None or not tracing.is_tracing():
+    if trace is None:
         return EAGER
     # A dump would hold the address of a kernel, and other compilers cannot read our ops.
     return EXPORTED if trace._capture_as_const or trace.third_party_backend else TRACED
