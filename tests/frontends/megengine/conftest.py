@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.fixture(params=["auto", "portable"])
+def backend(request):
+    return request.param
