@@ -19,7 +19,7 @@ _OUTPUT_HOOKS = ("forward", "_forward_hooks", "_backward_hooks", "_backward_pre_
 
 
 @dataclass
-class _Origin:
+class Origin:
     """What a converted layer was. No tuple or dict, in which MegEngine would look for modules."""
 
     stock_class: type
@@ -85,7 +85,7 @@ class Converter(ABC):
                 raise _refuse("convert", name, module, reason)
         for _, layer in modules:
             if isinstance(layer, self.any_norm) and not isinstance(layer, self.ours):
-                origin = _Origin(type(layer))
+                origin = Origin(type(layer))
                 layer.__class__ = self.our_class(layer)
                 vars(layer).update(defaults | vars(layer), _origin=origin)
             if isinstance(layer, self.ours) and group is not None:
@@ -106,7 +106,7 @@ class Converter(ABC):
             if reason := self._why_not_revert(layer, is_fused=id(layer) in places):
                 raise _refuse("revert", name, layer, reason)
         for _, layer in layers:
-            origin = vars(layer).pop("_origin", _Origin(self.stock_sync))
+            origin = vars(layer).pop("_origin", Origin(self.stock_sync))
             if id(layer) in places:
                 sequence, index = places[id(layer)]
                 origin.activation.training = origin.placeholder.training
@@ -179,7 +179,7 @@ class Converter(ABC):
                 continue
             layer.activation, attribute = fusible[type(following)]
             layer.activation_param = getattr(following, attribute) if attribute else None
-            origin = vars(layer).setdefault("_origin", _Origin(self.stock_sync))
+            origin = vars(layer).setdefault("_origin", Origin(self.stock_sync))
             origin.activation, origin.placeholder = following, self.identity()
             origin.placeholder.training = following.training
             sequence[index] = origin.placeholder

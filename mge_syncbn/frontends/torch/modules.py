@@ -74,6 +74,11 @@ class SyncBatchNorm(_BatchNorm):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"process_group": restore_group(state["process_group"])})
 
+    def __prepare_scriptable__(self) -> None:
+        raise RuntimeError(
+            "torch.jit.script cannot compile this layer: call revert_sync_batchnorm first"
+        )
+
     @staticmethod
     def convert_sync_batchnorm(module: Any, process_group: Any = None) -> Any:
         """`mge_syncbn.torch.convert_sync_batchnorm`, where the stock layer has its own."""

@@ -1,10 +1,13 @@
 """Conversion of MegEngine models."""
 
+import pickle
+
 import numpy as np
 import pytest
 from megengine import Tensor
 from megengine import module as M
 from megengine.autodiff import GradManager
+from megengine.traced_module import trace_module
 
 from mge_syncbn import module as layers
 from tests.frontends.conversion import IMAGES, ConversionTests, kinds
@@ -36,6 +39,13 @@ def test_a_frozen_layer_stays_frozen():
     layer = layers.convert_sync_batchnorm(M.BatchNorm2d(3, freeze=True))
     np.testing.assert_allclose(layer(Tensor(IMAGES)).numpy(), IMAGES, rtol=1e-4)
     assert layer.training and not layer.running_mean.numpy().any()
+
+
+def test_a_converted_model_can_be_traced_and_saved():
+    model = layers.convert_sync_batchnorm(M.Sequential(M.BatchNorm2d(3), M.ReLU()), fuse=True)
+    model.eval()
+    traced = pickle.loads(pickle.dumps(trace_module(model, Tensor(IMAGES))))
+    np.testing.assert_allclose(traced(Tensor(-IMAGES)).numpy(), np.maximum(-IMAGES, 0), rtol=1e-4)
 
 
 def test_refusals():

@@ -173,6 +173,12 @@ def test_jit_trace_records_eval_and_refuses_training():
         assert_close(torch.jit.trace(model.eval(), x[:2] + 1)(x), model(x))
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_jit_script_is_refused():
+    with pytest.raises(RuntimeError, match="revert_sync_batchnorm"):
+        torch.jit.script(nn.Sequential(SyncBatchNorm(3)))
+
+
 def test_fx_needs_the_layer_to_be_a_leaf():
     class Tracer(torch.fx.Tracer):
         def is_leaf_module(self, module, name):
