@@ -96,7 +96,9 @@ class Converter(ABC):
 
     def revert(self, model: Module) -> Module:
         modules, added = self._walk(model), self._added_attributes()
-        layers = [(name, module) for name, module in modules if isinstance(module, self.ours)]
+        layers: list[tuple[str, Module]] = [
+            (name, module) for name, module in modules if isinstance(module, self.ours)
+        ]
         places = {
             id(layer): (sequence, index)
             for sequence, index, layer, following in self._neighbours(m for _, m in modules)
