@@ -96,9 +96,7 @@ class Converter(ABC):
 
     def revert(self, model: Module) -> Module:
         modules, added = self._walk(model), self._added_attributes()
-        layers: list[tuple[str, Module]] = [
-            (name, module) for name, module in modules if isinstance(module, self.ours)
-        ]
+        layers = [(name, module) for name, module in modules if isinstance(module, self.ours)]
         places = {
             id(layer): (sequence, index)
             for sequence, index, layer, following in self._neighbours(m for _, m in modules)
@@ -108,7 +106,7 @@ class Converter(ABC):
             if reason := self._why_not_revert(layer, is_fused=id(layer) in places):
                 raise _refuse("revert", name, layer, reason)
         for _, layer in layers:
-            origin = vars(layer).pop("_origin", Origin(self.stock_sync))
+            origin = layer.__dict__.pop("_origin", Origin(self.stock_sync))
             if id(layer) in places:
                 sequence, index = places[id(layer)]
                 origin.activation.training = origin.placeholder.training
@@ -116,7 +114,7 @@ class Converter(ABC):
             layer.__class__ = self.stock_class(layer, origin.stock_class)
             for attribute in added:
                 if attribute != self.group_attribute or not isinstance(layer, self.stock_sync):
-                    del vars(layer)[attribute]
+                    del layer.__dict__[attribute]
         return model
 
     def _walk(self, model: Module) -> list[tuple[str, Module]]:
