@@ -24,7 +24,9 @@ class Kernel:
 
 
 class Device(Protocol):
-    """A hashable description of where kernels run."""
+    """A description of where kernels run."""
+
+    def __hash__(self) -> int: ...
 
     @property
     def workers(self) -> int: ...

@@ -162,7 +162,7 @@ class Lowering:
                     size = self._elementwise("mul", size, self._dim(axis))
                 return size
             case "cast" if node.dtype not in FLOAT32:
-                return self._cast(self._cast(*args, node.dtype), DType.FLOAT32)
+                return self._cast(self._cast(args[0], node.dtype), DType.FLOAT32)
             case "cast" | "stop_gradient":
                 return args[0]
             case "broadcast" if node.is_full:

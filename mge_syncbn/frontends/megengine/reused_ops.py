@@ -29,6 +29,6 @@ class ReusedOps:
                 sync()  # the interpreter copies an op's numbers when it gets to the op
                 self._ops.clear()
             row = self._rows[len(self._ops)]
-            row[:] = numbers
+            row[:] = list(numbers)
             op = self._ops[numbers] = self._make_op(ctypes.addressof(row))
         return op

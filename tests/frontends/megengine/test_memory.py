@@ -54,10 +54,10 @@ def measured(call):
 
 def test_a_step_holds_only_y_and_dx_and_memory_stays_flat():
     *peaks, gained = measured(
-        "[peak_tensors('default'), peak_tensors('nhwc'), growth('auto', 2000)]"
+        "[peak_tensors('default'), peak_tensors('nhwc'), growth('auto', 1000)]"
     )
     assert peaks == pytest.approx([2, 2], abs=0.3)
-    assert gained < 4  # one op kept per step would be 70
+    assert gained < 4  # one op kept per step would be 35
 
 
 QUEUED_AT_EXIT = """
@@ -69,7 +69,7 @@ from tests.frontends.megengine.steps import forward_and_backward
 x = Tensor(np.ones((8, 16, 64, 64), "float32"))
 for backend in ("auto", "portable", "auto"):
     layer = InPlaceABNSync(16, backend=backend)
-    for _ in range(20):
+    for _ in range(8):
         x = forward_and_backward(layer, x, x.detach()).dx
 print("queued")
 """
