@@ -98,6 +98,7 @@ def two_ranks():
         assert through_megengine == statistics[-len(through_megengine) :]
         layer, xs, dys = penalty_case(backend)
         penalties.append(penalty_gradients(layer, xs[rank], dys[rank]))
+        layer.weight.grad = None
         with stand_in_group():
             np.testing.assert_equal(penalty_gradients(layer, xs[rank], dys[rank]), penalties[-1])
     return statistics, penalties
