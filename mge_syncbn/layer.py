@@ -42,9 +42,8 @@ class Options(NamedTuple):
 
 
 class Prepared(NamedTuple):
-    operation: Operation  # its first output is y
+    operation: Operation  # it takes the tensors that are present, and its first output is y
     numbers: tuple[float, ...]
-    operands: tuple[int, ...]  # the role of each operand
     updated: tuple[int, ...]  # the operand that each further output replaces
 
 
@@ -183,7 +182,6 @@ def prepare(
     return Prepared(
         operation,
         numbers=(options.eps, options.momentum or 0.0, options.activation_param or 0.0),
-        operands=tuple(list(ROLES).index(role) for role in buffers),
         updated=tuple(
             list(buffers).index(output.name.removeprefix("new_"))
             for output in operation.graph.outputs[1:]

@@ -127,8 +127,11 @@ def _segment(name: str, stores: list[Store], available: Mapping[Node, Node]) -> 
     return Graph(name, inputs, tuple(placed))
 
 
-def partition(graph: Graph, prefix: str) -> Plan:
-    """Plan `graph`. The names of the packs that the plan adds start with `prefix`."""
+def partition(graph: Graph, prefix: str, saves_last: bool = True) -> Plan:
+    """Plan `graph`. The names of the packs that the plan adds start with `prefix`.
+
+    Only a derivative could use the last segment's pack, so without `saves_last` there is none.
+    """
     times = earliest_times(graph.values)
     last = max(time.segment for time in times.values())
     costly = [node for node in graph.nodes if node.kind not in (Kind.LEAF, Kind.ELEMENTWISE)]
@@ -144,7 +147,8 @@ def partition(graph: Graph, prefix: str) -> Plan:
             for store, value in values.items()
             if index == (times[store.value].segment if value.is_full else last)
         ]
-        state = _pack(f"{prefix}_state{index}", [n for n in costly if times[n].segment == index])
+        own = [n for n in costly if times[n].segment == index and (index < last or saves_last)]
+        state = _pack(f"{prefix}_state{index}", own)
         name, available = f"{graph.name}.{index}", saved | received
         if index == last:
             steps.append(_segment(name, outputs + state, available))

@@ -82,8 +82,11 @@ class Operation:
         values = substitute(self.graph.values, self._known)
         packs = [buffer for buffer in loaded_buffers(values) if buffer not in graph.inputs]
         self.operands = (*packs, *graph.inputs)
+        scalars = (k for k, buffer in enumerate(self.operands) if buffer.extent is Extent.SCALAR)
+        self.scalar_operands = frozenset(scalars)  # their gradients come as a share per channel
         bound = replace(self.graph, inputs=self.operands).with_values(values)
-        self.plan = partition(bound, prefix=f"backward{order}" if order else "forward")
+        # Second derivatives are rare, so they recompute what a backward call could have saved.
+        self.plan = partition(bound, f"backward{order}" if order else "forward", order == 0)
         check_budget(self.plan, graph.name, self.direction)
 
         made = (buffer for step in self.plan.steps for buffer in step.outputs)
@@ -110,7 +113,8 @@ class Operation:
         channels: int,
     ) -> list[Tensor]:
         """Fill the slots. `launch` runs one segment, given the slots so far."""
-        slots: list[Any] = [*operands, *[None] * (len(self.slots) - len(operands))]
+        slots: list[Any] = [None] * len(self.slots)
+        slots[: len(operands)] = operands
         for step in self.steps:
             if step.segment is None:
                 assert group is not None
@@ -134,7 +138,7 @@ class Operation:
         """The shapes of a derivative's operands and outputs, from those of this call's slots."""
         slots = (*derivative.kept, *(self.outputs.start + k for k in derivative.cotangents))
         gradients = (
-            (channels,) if self.operands[k].extent is Extent.SCALAR else shapes[k]
+            (channels,) if k in self.scalar_operands else shapes[k]
             for k in derivative.gradients
         )
         return (*(shapes[slot] for slot in slots), *gradients)

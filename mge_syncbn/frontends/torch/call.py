@@ -1,4 +1,7 @@
-"""Run an operation on PyTorch tensors, with its gradients of every order."""
+"""Run an operation on PyTorch tensors, with its gradients of every order.
+
+A small layer costs more here than in its kernels, so all that a call can know is worked out once.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ from torch import Tensor
 
 from mge_syncbn.codegen.abi import pack_arguments
 from mge_syncbn.comm.protocol import Communicator
-from mge_syncbn.frontends.torch.site import Site
+from mge_syncbn.frontends.torch.site import Site, dense_strides
 from mge_syncbn.ir.types import Buffer, Extent
 from mge_syncbn.runtime.operation import NO_HIGHER_ORDER, Derivative, Operation, Shape, Step
 
@@ -43,7 +46,7 @@ class Call:
     def __init__(self, operation: Operation, site: Site, shapes: Sequence[Shape | None]) -> None:
         self.operation, self.site = operation, site
         self.shapes = [*shapes, *[None] * (len(operation.slots) - len(shapes))]
-        self._is_full = [buffer.extent is Extent.FULL for buffer in operation.operands]
+        self._strides = list(map(self._dense_strides, operation.operands, self.shapes))
         device = site.device
         self._arguments = pack_arguments(
             site.shape, site.ranks, device.workers, device.launcher, site.numbers
@@ -51,13 +54,17 @@ class Call:
         self._launches = {step: self._prepare(step) for step in operation.steps if step.segment}
         self._backward_calls: dict[Derivative, Call] = {}
 
+    def _dense_strides(self, buffer: Buffer, shape: Shape | None) -> Shape:
+        if buffer.extent is Extent.FULL:
+            return self.site.strides
+        return (1,) if shape is None else dense_strides(shape, is_last=False)
+
     def _allocator(self, buffer: Buffer, shape: Shape | None = None) -> Callable[[], Tensor]:
         site = self.site
-        options = {"dtype": getattr(torch, buffer.dtype.value), "device": site.torch_device}
+        like = torch.empty(0, dtype=getattr(torch, buffer.dtype.value), device=site.torch_device)
         if buffer.extent is Extent.FULL:
-            return partial(torch.empty_strided, site.shape, site.strides, **options)
-        flat = (buffer.span.count(site.shape[1]),)
-        return partial(torch.empty, flat if shape is None else shape, **options)
+            return partial(like.new_empty_strided, site.shape, site.strides)
+        return partial(like.new_empty, buffer.span.count(site.shape[1]) if shape is None else shape)
 
     def _prepare(self, step: Step) -> _Launch:
         kernel, slots = step.kernel(self.site.device, self.site.layout), self.operation.slots
@@ -69,28 +76,33 @@ class Call:
             [self._allocator(buffer) for buffer in kernel.workspace],
         )
 
-    def _launch(self, step: Step, slots: list[Any]) -> list[Tensor]:
+    def _launch(self, step: Step, slots: list[Any]) -> Sequence[Tensor]:
         entry, pack_addresses, outputs, workspace = self._launches[step]
-        results = [allocate() if slots[k] is None else slots[k] for k, allocate in outputs]
-        results += [allocate() for allocate in workspace]
-        tensors = [slots[k] for k in step.reads] + results
+        tensors = [*map(slots.__getitem__, step.reads)]
+        for slot, allocate in outputs:
+            if slots[slot] is None:
+                slots[slot] = allocate()
+            tensors.append(slots[slot])
+        for allocate in workspace:
+            tensors.append(allocate())
         addresses = [*map(Tensor.data_ptr, tensors)]
         if 0 in addresses:
             tensors = [*map(_in_memory, tensors)]
             addresses = [*map(Tensor.data_ptr, tensors)]
         if status := entry(pack_addresses(*addresses), self._arguments, self.site.stream()):
             raise self.site.device.error(status)
-        return results
+        return ()  # the slots are filled already
 
     def run(
         self, operands: Sequence[Tensor], group: Group, into: Sequence[Tensor | None] = ()
     ) -> list[Tensor]:
         """All the slots, without autograd. Outputs go `into` the given dense tensors, if any."""
-        site = self.site
-        dense = [
-            site.dense(tensor) if is_full else tensor.contiguous()
-            for tensor, is_full in zip(operands, self._is_full, strict=True)
-        ]
+        site, dense = self.site, operands
+        if [*map(Tensor.stride, operands)] != self._strides:
+            dense = [
+                site.dense(tensor) if buffer.extent is Extent.FULL else tensor.contiguous()
+                for tensor, buffer in zip(operands, self.operation.operands, strict=True)
+            ]
         slots = self.operation.run([*dense, *into], self._launch, group, site.shape[1])
         slots[: len(operands)] = operands
         return slots
@@ -100,7 +112,7 @@ class Call:
     ) -> Sequence[Tensor]:
         """The outputs, less those after the first that go `into` a tensor."""
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*operands):
-            return _Differentiable.apply((self, group, into), *operands)
+            return _record((self, group, into), *operands)
         return self.run(operands, group, into)[self.operation.outputs]
 
     def backward_call(self, derivative: Derivative) -> Call:
@@ -133,33 +145,39 @@ class _Differentiable(torch.autograd.Function):
             pairs = zip(outputs, operation.has_gradient, strict=True)
             ctx.mark_non_differentiable(*(output for output, has in pairs if not has))
 
-        wanted = ctx.needs_input_grad[1:]
-        derivative = operation.is_differentiable and operation.derivative(
-            wanted, operation.has_gradient
-        )
-        kept = derivative.kept if derivative else ()
-        ctx.save_for_backward(*[slots[k] for k in kept])
+        wanted, derivative = ctx.needs_input_grad[1:], None
+        if operation.is_differentiable:
+            derivative = operation.derivative(wanted, operation.has_gradient)
+        if derivative:
+            ctx.save_for_backward(*map(slots.__getitem__, derivative.kept))
         ctx.set_materialize_grads(False)
-        ctx.forward_call = call, group, wanted, kept
+        ctx.forward_call = call, group, wanted, derivative
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        call, group, wanted, kept = ctx.forward_call
+        call, group, wanted, derivative = ctx.forward_call
         operation = call.operation
         if not operation.is_differentiable:
             raise RuntimeError(NO_HIGHER_ORDER)
+        operands = [*ctx.saved_tensors, *gradients]
+        if derivative and (len(gradients) > 1 or gradients[0] is None):
+            saved = dict(zip(derivative.kept, operands, strict=False))
+            given = [gradient is not None for gradient in gradients]
+            given += [False] * (len(operation.has_gradient) - len(given))
+            if derivative := operation.derivative(wanted, tuple(given)):
+                operands = [saved[slot] for slot in derivative.kept]
+                operands += [call.cotangent(k, gradients[k]) for k in derivative.cotangents]
+
         results: list[Tensor | None] = [None] * (1 + len(wanted))
-        given = [gradient is not None for gradient in gradients]
-        given += [False] * (len(operation.has_gradient) - len(given))
-        derivative = operation.derivative(wanted, tuple(given))
-        if derivative is not None:
-            saved = dict(zip(kept, ctx.saved_tensors, strict=True))
-            operands = [saved[slot] for slot in derivative.kept]
-            operands += [call.cotangent(k, gradients[k]) for k in derivative.cotangents]
+        if derivative:
             outputs = call.backward_call(derivative)(operands, group)
             for index, gradient in zip(derivative.gradients, outputs, strict=True):
-                if operation.operands[index].extent is Extent.SCALAR:
+                if index in operation.scalar_operands:
                     gradient = gradient.sum().reshape(call.shapes[index])
                 results[1 + index] = gradient
         return tuple(results)
+
+
+# Function.apply's own Python only serves torch.func, under which no call gets this far.
+_record = super(torch.autograd.Function, _Differentiable).apply

@@ -18,7 +18,7 @@ from torch.distributed.distributed_c10d import _resolve_process_group
 from mge_syncbn.comm.torch import OverTorch, communicator
 from mge_syncbn.frontends.torch.call import Call
 from mge_syncbn.frontends.torch.layer_call import layer_call, prepare_with_shapes
-from mge_syncbn.frontends.torch.site import dense_strides, describe, is_channels_last
+from mge_syncbn.frontends.torch.site import dense_strides, describe, describe_all, is_channels_last
 from mge_syncbn.ir.types import Buffer, Extent
 from mge_syncbn.layer import ROLES, Options
 from mge_syncbn.runtime.operation import Operation, Shape
@@ -44,7 +44,7 @@ class _Settings(NamedTuple):
         return _Settings(arguments[0], arguments[1], arguments[2], Options(*arguments[3:]))
 
     def call(self, tensors: Tensors) -> Call:
-        described = tuple(None if tensor is None else describe(tensor) for tensor in tensors)
+        described = describe_all(tensors)
         strides = dense_strides(_present(tensors)[0].shape, self.is_channels_last)
         return layer_call(described, self.options, strides, torch.get_num_threads(), self.ranks)[1]
 
@@ -61,7 +61,7 @@ class _Settings(NamedTuple):
 
     def operation(self, tensors: Tensors) -> tuple[Operation, list[Shape]]:
         """For tensors whose sizes may be symbols. Only the number of channels is fixed."""
-        described = [None if tensor is None else describe(tensor) for tensor in tensors]
+        described = list(describe_all(tensors))
         shape, dtype, device = describe(tensors[0])
         described[0] = (*shape[:1], *map(int, shape[1:2]), *shape[2:]), dtype, device
         prepared, shapes = prepare_with_shapes(described, self.options, self.ranks)
@@ -153,7 +153,7 @@ def _keep_for_backward(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) ->
     operands, ctx.arguments = _present(tensors), inputs[len(ROLES) :]
     ctx.wanted = [operand.requires_grad for operand in operands]
     ctx.derivative = operation.derivative(tuple(ctx.wanted), operation.has_gradient)
-    ctx.described = [None if tensor is None else describe(tensor) for tensor in tensors]
+    ctx.described = describe_all(tensors)
     slots = [*operands, *output]
     ctx.save_for_backward(*(slots[k] for k in ctx.derivative.kept) if ctx.derivative else ())
     ctx.mark_non_differentiable(*output[1:])

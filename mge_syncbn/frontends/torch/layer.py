@@ -9,7 +9,7 @@ from torch._C._autograd import CreationMeta, _get_creation_meta
 from mge_syncbn.comm.torch import communicator
 from mge_syncbn.frontends.torch.layer_call import layer_call
 from mge_syncbn.frontends.torch.modes import is_intercepted
-from mge_syncbn.frontends.torch.site import describe
+from mge_syncbn.frontends.torch.site import describe_all
 from mge_syncbn.frontends.torch.traced import normalize_traced
 from mge_syncbn.layer import Options
 
@@ -50,13 +50,14 @@ def normalize(
     peers = communicator(group) if options.training and group is not ALONE else None
     if is_intercepted(x):
         return normalize_traced(tensors, options, peers, options.training and group is None)
-    described = tuple([None if t is None else describe(t) for t in tensors])
+    described = describe_all(tensors)
     ranks = peers.size if peers else 1
     prepared, call = layer_call(described, options, x.stride(), torch.get_num_threads(), ranks)
 
     operands = [tensor for tensor in tensors if tensor is not None]
-    statistics = [operands[index] for index in prepared.updated]
-    targets = [tensor if tensor.is_contiguous() else _stand_in(tensor) for tensor in statistics]
+    statistics = targets = [*map(operands.__getitem__, prepared.updated)]
+    if not all(map(Tensor.is_contiguous, statistics)):
+        targets = [*map(_stand_in, statistics)]
     if not options.training and torch.is_grad_enabled():
         # Backward reads the statistics, which a training call may have updated by then.
         operands[-2:] = [tensor.clone() for tensor in operands[-2:]]
@@ -66,7 +67,7 @@ def normalize(
     y = call(operands, peers, [x if in_place else None, *targets])[0]
     if in_place and not y.requires_grad:
         torch.autograd.graph.increment_version(y)
-    for tensor, target in zip(statistics, targets, strict=True):
-        if target is not tensor:
+    if targets is not statistics:
+        for tensor, target in zip(statistics, targets, strict=True):
             tensor.copy_(target)
     return y

@@ -9,6 +9,8 @@ from mge_syncbn.comm.torch import either_group, restore_group, save_group
 from mge_syncbn.frontends.torch.layer import ALONE, normalize
 from mge_syncbn.layer import Options, check_options, describe_extras
 
+_TENSORS = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
+
 
 class SyncBatchNorm(_BatchNorm):
     """`torch.nn.SyncBatchNorm` on fused kernels: `activation(norm(input) + residual)`.
@@ -58,15 +60,20 @@ class SyncBatchNorm(_BatchNorm):
     def _peers(self) -> Any:
         return self.process_group
 
+    def _tensors(self) -> tuple[Tensor | None, ...]:
+        # Module.__getattr__ takes a microsecond. Pruning and the like move a tensor elsewhere.
+        registered = {**self._parameters, **self._buffers}
+        return tuple([registered[n] if n in registered else getattr(self, n) for n in _TENSORS])
+
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
-        mean, var, count = self.running_mean, self.running_var, None
-        if self.training and self.track_running_stats:
-            count = self.num_batches_tracked
-        elif self.training:
-            mean = var = None
+        weight, bias, mean, var, count = self._tensors()
+        if not self.training:
+            count = None
+        elif not self.track_running_stats:
+            mean = var = count = None
         options = self._options(self.training or (mean is None and var is None))
         group = self._peers() if self.training else ALONE
-        return normalize(input, residual, self.weight, self.bias, mean, var, count, options, group)
+        return normalize(input, residual, weight, bias, mean, var, count, options, group)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"process_group": save_group(self.process_group)}

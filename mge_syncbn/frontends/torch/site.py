@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -25,6 +25,10 @@ def describe(tensor: Tensor) -> Description:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"expected a torch.Tensor, not {type(tensor).__name__}")
     return tensor.shape, tensor.dtype, tensor.device
+
+
+def describe_all(tensors: Sequence[Tensor | None]) -> tuple[Description | None, ...]:
+    return tuple([None if tensor is None else describe(tensor) for tensor in tensors])
 
 
 def is_channels_last(shape: Shape, strides: Shape) -> bool:
