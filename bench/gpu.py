@@ -114,8 +114,6 @@ def main(argv: Sequence[str]) -> int:
     if not torch.cuda.is_available():
         parser.error("this needs an NVIDIA GPU, and PyTorch built for it")
 
-    # GPU machines often have a PyTorch from before this function was renamed.
-    vars(dist).setdefault("all_gather_single", dist.all_gather_into_tensor)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
     alone = dist.new_group([0])
     torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured

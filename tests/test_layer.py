@@ -92,7 +92,7 @@ def updates(x, extra=None, dtype="float32", **options):
     tensors = {"x": np.float32(x).reshape(-1, 1), "running_mean": np.zeros(1, dtype)}
     tensors |= {"running_var": np.ones(1, dtype)} | (extra or {})
     layer = prepare_layer(tensors, **options)
-    operands = [tensors[list(ROLES)[role]] for role in layer.operands]
+    operands = [tensors[buffer.name] for buffer in layer.operation.operands]
     call = InterpretedCall(tensors["x"].shape, Layout.CHANNELS_LAST, layer.numbers)
     _, *outputs = call.run(layer.operation, operands)[layer.operation.outputs]
     for index, output in zip(layer.updated, outputs, strict=True):

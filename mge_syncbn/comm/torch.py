@@ -9,6 +9,11 @@ from torch.distributed.distributed_c10d import _world
 
 from mge_syncbn.comm.protocol import Purpose
 
+# PyTorch 2.13 renamed it, and warns of the old name.
+_ALL_GATHER = (
+    "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
+)
+
 
 @dataclass(slots=True)
 class OverTorch:
@@ -18,7 +23,7 @@ class OverTorch:
 
     def gather(self, message: Tensor, purpose: Purpose) -> Tensor:
         gathered = message.new_empty(self.size * len(message))
-        dist.all_gather_single(gathered, message, self.group)
+        getattr(dist, _ALL_GATHER)(gathered, message, self.group)
         return gathered
 
 

@@ -1,6 +1,6 @@
 """Operations on NumPy arrays, with ranks over MPI."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,7 +52,7 @@ class Call:
             return np.moveaxis(np.empty((batch, *inner, channels), dtype), -1, 1)
         return np.empty(self.shape, dtype)
 
-    def _launch(self, step: Step, slots: list[Array]) -> list[Array]:
+    def _launch(self, step: Step, slots: Mapping[int, Array]) -> list[Array]:
         assert step.segment is not None
         kernel = step.kernel(self.device, self.layout)
         outputs = [self._allocate(buffer) for buffer in step.segment.outputs + kernel.workspace]

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from mge_syncbn.codegen.jit import compiling
-from mge_syncbn.comm.protocol import Communicator, Purpose
+from mge_syncbn.comm.protocol import Purpose
 from mge_syncbn.ir.graph import Graph, write
 from mge_syncbn.ir.nodes import Node, load, loaded_buffers, read, substitute
 from mge_syncbn.ir.types import Buffer, Extent, Layout, Place
@@ -18,8 +18,8 @@ from mge_syncbn.passes.rewrite import rewrite
 from mge_syncbn.passes.simplify import RULES, simplify
 from mge_syncbn.runtime.budget import check_budget
 from mge_syncbn.runtime.kernel import Device, Kernel
+from mge_syncbn.runtime.script import Script, slots
 
-Tensor = TypeVar("Tensor")
 Shape = tuple[int, ...]
 Mask = tuple[bool, ...]
 # Values of a graph, each with an expression that gets it back from the graph's outputs.
@@ -105,25 +105,32 @@ class Operation:
     def _indices(self, buffers: Iterable[Buffer]) -> tuple[int, ...]:
         return tuple(map(self.slots.index, buffers))
 
-    def run(
-        self,
-        operands: Sequence[Tensor],
-        launch: Callable[[Step, list[Any]], Iterable[Tensor]],
-        group: Communicator[Tensor] | None,
-        channels: int,
-    ) -> list[Tensor]:
-        """Fill the slots. `launch` runs one segment, given the slots so far."""
-        slots: list[Any] = [None] * len(self.slots)
-        slots[: len(operands)] = operands
+    def write_steps(self, script: Script, write_launch: Callable[[Step], None]) -> None:
+        """Fill the slots after the operands. The script must have a `group` and `channels`."""
+        purpose = script.constant(functools.partial(Purpose, self.graph.name))
         for step in self.steps:
             if step.segment is None:
-                assert group is not None
-                purpose = Purpose(self.graph.name, channels, self.direction)
-                slots[step.writes[0]] = group.gather(slots[step.reads[0]], purpose)
+                why = f"{purpose}(channels, {script.constant(self.direction)})"
+                script.write(f"s{step.writes[0]} = group.gather(s{step.reads[0]}, {why})")
             else:
-                for index, tensor in zip(step.writes, launch(step, slots), strict=False):
-                    slots[index] = tensor
-        return slots
+                write_launch(step)
+
+    @functools.cached_property
+    def run(self) -> Callable[..., list[Any]]:
+        """`run(operands, launch, group, channels)` gives all the slots.
+
+        `launch(step, slots)` gives a segment's outputs; `slots` holds those that it reads.
+        """
+        script = Script("operands, launch, group, channels")
+
+        def write_launch(step: Step) -> None:
+            call = f"launch({script.constant(step)}, {{{slots(step.reads, '{0}: s{0}')}}})"
+            script.write(f"{slots(step.writes)}*_ = {call}")
+
+        script.write(f"[{slots(range(len(self.operands)))}] = operands")
+        self.write_steps(script, write_launch)
+        script.write(f"return [{slots(range(len(self.slots)))}]")
+        return script.function()
 
     def derivative(self, wanted: Mask, given: Mask) -> Derivative | None:
         """The gradients of the `wanted` operands from those of the `given` outputs, if any flow."""
@@ -131,17 +138,6 @@ class Operation:
             return self._derivatives[wanted, given]
         except KeyError:
             return self._derivatives.setdefault((wanted, given), self._differentiate(wanted, given))
-
-    def backward_shapes(
-        self, derivative: Derivative, shapes: Sequence[Shape | None], channels: int
-    ) -> tuple[Shape | None, ...]:
-        """The shapes of a derivative's operands and outputs, from those of this call's slots."""
-        slots = (*derivative.kept, *(self.outputs.start + k for k in derivative.cotangents))
-        gradients = (
-            (channels,) if k in self.scalar_operands else shapes[k]
-            for k in derivative.gradients
-        )
-        return (*(shapes[slot] for slot in slots), *gradients)
 
     def _differentiate(self, wanted: Mask, given: Mask) -> Derivative | None:
         graph, prefix = self.graph, f"d{self.order + 1}_" if self.order else "d"

@@ -98,7 +98,8 @@ class InPlaceCall(GuardedCall):
     """Outputs take the memory of the inputs that they replace."""
 
     def _launch(self, step, slots):
-        inputs = {b.name: slots[k] for b, k in zip(step.segment.inputs, step.reads, strict=True)}
+        own = {k: slots[k].copy("K") for k in step.reads}  # the backward pass still needs x
+        inputs = {b.name: own[k] for b, k in zip(step.segment.inputs, step.reads, strict=True)}
         replaced = {"y": "x", "dx": "dy"} | {f"new_{name}": name for name in inputs}
         fresh = GuardedCall._allocate
 
@@ -107,10 +108,6 @@ class InPlaceCall(GuardedCall):
                 reused = inputs.get(replaced.get(buffer.name))
                 return fresh(self, buffer) if reused is None else reused
 
-        # The backward pass still needs x.
-        for k in step.reads:
-            slots[k] = slots[k].copy("K")
-        own = dict(zip(step.reads, inputs.values(), strict=True))
         return Reusing(**vars(self))._launch(step, own)
 
 

@@ -177,8 +177,6 @@ def run_rank(rank, backend, rendezvous):
     dist.init_process_group(
         backend, store=store, rank=rank, world_size=2, timeout=timedelta(seconds=60)
     )
-    # GPU machines often have a PyTorch from before this function was renamed.
-    vars(dist).setdefault("all_gather_single", dist.all_gather_into_tensor)
     ours, exact = layers(SPLIT[1])
     for cut in (3, 8, 0):
         x, dy = inputs(SPLIT, seed=cut)

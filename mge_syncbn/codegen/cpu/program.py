@@ -1,7 +1,7 @@
 """A fused segment as one native function, which schedules its tasks and runs them on threads."""
 
 import functools
-import mmap
+import itertools
 from collections.abc import Callable
 from enum import IntEnum
 
@@ -9,6 +9,7 @@ from llvmlite import ir
 
 from mge_syncbn.codegen.abi import ENTRY, Argument
 from mge_syncbn.codegen.builder import I32, I64, PTR, VOID, Code, Pointer, Value, Variable
+from mge_syncbn.codegen.cpu import pages
 from mge_syncbn.codegen.cpu.schedule import Host, Schedule, choose_schedule, tile_edge
 from mge_syncbn.codegen.cpu.sweeps import emit_sweep
 from mge_syncbn.codegen.cpu.task import Task, operand_rows
@@ -18,7 +19,6 @@ from mge_syncbn.ir.types import Extent, Layout
 from mge_syncbn.passes.fuse import Fused
 
 OUT_OF_MEMORY = 1
-HUGE_PAGE = 2 << 20
 
 
 class Job(IntEnum):
@@ -29,9 +29,10 @@ class Job(IntEnum):
     SCRATCH = 2
     STAGE = 3  # the stage to run, or EVERY_STAGE
     PARTS = 4  # tasks per tile in that stage
-    NEXT_TASK = 5
-    NEXT_BLOCK = 6
-    SCHEDULE = 7
+    BACKWARDS = 5
+    NEXT_TASK = 6
+    NEXT_BLOCK = 7
+    SCHEDULE = 8
 
 
 EVERY_STAGE = -1
@@ -43,9 +44,10 @@ class Program:
     def __init__(self, fused: Fused, layout: Layout, host: Host) -> None:
         self.fused, self.layout, self.host = fused, layout, host
         self.module = ir.Module()
-        self.tensors = [buffer for buffer in fused.buffers if buffer.extent is Extent.FULL]
+        tensors = [buffer for buffer in fused.buffers if buffer.extent is Extent.FULL]
+        self.paged = [b for b in tensors if b in fused.graph.outputs and host.huge_pages]
         # A register's worth of the widest tensor. Halves then fill two registers of float32.
-        self.lanes = host.vector_bytes // max((b.dtype.bytes for b in self.tensors), default=4)
+        self.lanes = host.vector_bytes // max((b.dtype.bytes for b in tensors), default=4)
         self.stages: dict[str, bool] = {}  # each stage's name, and whether it is a sweep
         for index, phase in enumerate(fused.phases):
             if phase.stores or phase.sweep.operands:
@@ -84,18 +86,13 @@ class Program:
         code.function.attributes.add("noinline")
         (job,) = code.parameters
         frame, schedule = self._open(code, job)
-        stage, parts, own_block = (
-            job[Job.STAGE],
-            job[Job.PARTS],
-            (job + Job.NEXT_BLOCK).fetch_add(1),
-        )
+        stage, parts = job[Job.STAGE], job[Job.PARTS]
+        own_block = (job + Job.NEXT_BLOCK).fetch_add(1)
+        with code.when(stage.equals(EVERY_STAGE) & (schedule.threads > 1)):
+            pages.touch(frame, self.paged, own_block, schedule.threads)
         tasks, claimed = schedule.tiles * parts, Variable((job + Job.NEXT_TASK).fetch_add(1))
-        # Every other sweep walks backwards, starting on what the one before left in cache.
-        sweeps = [index for index, is_sweep in enumerate(self.stages.values()) if is_sweep]
-        backwards = (sum(1 << index for index in sweeps[1::2]) & (1 << 62) - 1) * 2
-        is_backwards = ((code.index(backwards) >> (stage + 1).at_most(63)) & 1) > 0
         with code.repeat(lambda: claimed.value < tasks):
-            task = is_backwards.select(tasks - 1 - claimed.value, claimed.value)
+            task = (job[Job.BACKWARDS] > 0).select(tasks - 1 - claimed.value, claimed.value)
             tile, part = task % schedule.tiles, task // schedule.tiles
             slot = stage.equals(EVERY_STAGE).select(own_block, tile)
             block = code.pointer(job[Job.SCRATCH], I64) + slot * self._block_words(schedule)
@@ -111,14 +108,13 @@ class Program:
         code = Code(self.module, ENTRY, I32, PTR, PTR, PTR)
         buffers, arguments, _ = code.parameters
         frame = self._frame(code, buffers, arguments)
-        schedule = choose_schedule(frame, self.lanes)
+        schedule = choose_schedule(frame, self.lanes, self.host.thread_work)
         is_whole = schedule.parts.equals(1)
         words = is_whole.select(schedule.threads, schedule.tiles) * self._block_words(schedule)
         scratch = code.call("aligned_alloc", PTR, code.index(64), words * 8 + 64)
         with code.when(scratch.address().equals(0)):
             code.ret(code.constant(I32, OUT_OF_MEMORY))
-        if self.host.huge_pages:
-            self._advise_huge_pages(frame)
+        pages.advise(frame, self.paged)
 
         job = code.stack(I64, Job.SCHEDULE + len(schedule))
         for index, pointer in enumerate((buffers, arguments, scratch)):
@@ -126,8 +122,9 @@ class Program:
         for index, field in enumerate(schedule):
             job[Job.SCHEDULE + index] = field
 
-        def run(stage: int, parts: Value, threads: Value) -> None:
+        def run(stage: int, parts: Value, threads: Value, is_backwards: bool = False) -> None:
             job[Job.STAGE], job[Job.PARTS] = code.index(stage), parts
+            job[Job.BACKWARDS] = code.index(is_backwards)
             job[Job.NEXT_TASK] = job[Job.NEXT_BLOCK] = code.index(0)
             with code.when(threads > 1):
                 team = (threads.to(I32), code.constant(I32, 0))
@@ -139,25 +136,18 @@ class Program:
         with code.when(is_whole):
             run(EVERY_STAGE, one, schedule.threads)
         with code.when(~is_whole):
+            # Every other sweep walks backwards, starting on what the one before left in cache.
+            directions = itertools.cycle((False, True))
             for index, is_sweep in enumerate(self.stages.values()):
-                run(index, *((schedule.parts, schedule.threads) if is_sweep else (one, one)))
+                if is_sweep:
+                    run(index, schedule.parts, schedule.threads, next(directions))
+                else:
+                    run(index, one, one)
         code.call("free", VOID, scratch)
         no_sums: dict[Node, Value] = {}
         values = frame.channel_values(code.index(0), 1, no_sums.__getitem__)
         frame.store_small(self.fused.scalar_stores, code.index(0), values)
         code.ret(code.constant(I32, 0))
-
-    def _advise_huge_pages(self, frame: Frame) -> None:
-        """A fresh output costs more in 4 KiB page faults than in arithmetic."""
-        code = frame.code
-        for buffer in self.tensors:
-            if buffer in self.fused.graph.outputs:
-                start = frame.pointer(buffer).address()
-                begin = (start + (HUGE_PAGE - 1)) & -HUGE_PAGE
-                end = (start + frame.channels * frame.size * buffer.dtype.bytes) & -HUGE_PAGE
-                with code.when(begin < end):
-                    advice = code.constant(I32, mmap.MADV_HUGEPAGE)
-                    code.call("madvise", I32, begin, end - begin, advice)
 
 
 def generate(fused: Fused, layout: Layout, host: Host) -> ir.Module:

@@ -17,7 +17,6 @@ from mge_syncbn.codegen.frame import Frame
 from mge_syncbn.ir.types import Layout
 
 # All in elements.
-THREAD_WORK = 1 << 15  # less than this is not worth waking a thread for
 TILE_WORK = 1 << 15  # a tile of each tensor fits in L2
 PART_WORK = 1 << 20  # a part of each tensor fits in the last-level cache
 WIDEST_TILE = 1 << 10  # its per-channel operands fit in L1
@@ -40,6 +39,7 @@ class Host:
     vector_bytes: int
     native_half: bool
     huge_pages: bool
+    thread_work: int = 1 << 15  # fewer elements are not worth waking a thread for
 
 
 class Schedule(NamedTuple):
@@ -69,14 +69,14 @@ def _fold(rows: Value, columns: Value, lanes: int) -> Value:
     return (whole_vectors.value > 0).select(whole_vectors.value, any_width.value)
 
 
-def choose_schedule(frame: Frame, lanes: int) -> Schedule:
+def choose_schedule(frame: Frame, lanes: int, thread_work: int) -> Schedule:
     channels, size, along_rows = (
         frame.channels,
         frame.size.at_least(1),
         goes_along_rows(frame, lanes),
     )
     work = channels * size
-    threads = (work // THREAD_WORK).at_most(frame.argument(Argument.WORKERS)).at_least(1)
+    threads = (work // thread_work).at_most(frame.argument(Argument.WORKERS)).at_least(1)
     run = frame.inner.at_least(1) if frame.layout is Layout.CHANNELS_FIRST else frame.code.index(1)
     spread = along_rows.select(1, run)
 

@@ -3,136 +3,126 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from megengine import Tensor
 from megengine import functional as F
 from megengine.core._imperative_rt.core2 import get_grad_key, set_grad
 from megengine.core.autodiff.grad import Grad
 
-from mge_syncbn.comm.megengine import OverMpi
 from mge_syncbn.comm.protocol import Communicator
+from mge_syncbn.frontends.call import BoundCall, Tape, picker
 from mge_syncbn.frontends.megengine import bridge, portable
-from mge_syncbn.frontends.megengine.queued_mpi import QueuedMpi
-from mge_syncbn.frontends.megengine.site import Launcher, Site
-from mge_syncbn.frontends.megengine.tensors import engine_dtype, known_shape, snapshot
+from mge_syncbn.frontends.megengine.queued_mpi import in_queue
+from mge_syncbn.frontends.megengine.site import Site
+from mge_syncbn.frontends.megengine.tensors import dtype_of, engine_dtype, known_shape, snapshot
 from mge_syncbn.ir.types import Extent
 from mge_syncbn.runtime.cpu import Cpu
-from mge_syncbn.runtime.operation import NO_HIGHER_ORDER, Derivative, Operation, Shape, Step
+from mge_syncbn.runtime.operation import NO_HIGHER_ORDER, Operation, Shape, Step
+from mge_syncbn.runtime.script import Script, slots
 
 Group = Communicator[Tensor] | None
 
 
-class Call:
-    """An operation at a site. `shapes` has those of its small operands and outputs, else None."""
-
-    def __init__(self, operation: Operation, site: Site, shapes: tuple[Shape | None, ...]) -> None:
-        self.operation, self.site = operation, site
-        self.shapes = shapes + (None,) * (len(operation.slots) - len(shapes))
-        self._launchers = {step: self._launcher(step) for step in operation.steps if step.segment}
-        self._backward_calls: dict[Derivative, Call] = {}
+class Call(BoundCall[Site]):
+    def __init__(
+        self, operation: Operation, site: Site, shapes: Sequence[Shape | None], channels: int
+    ) -> None:
+        super().__init__(operation, site, shapes, channels)
+        self._run = self._write_run()
         self._differentiable = [k for k, has in enumerate(operation.has_gradient) if has]
+        self._pick_differentiable = picker(self._differentiable)
+        self._dtypes = [np.dtype(engine_dtype(b.dtype)) for b in operation.graph.outputs]
+        # Then that one gradient tells backward the full shape, and nothing need be kept for it.
+        results = self._pick_differentiable(operation.graph.outputs)
+        self._gradient_is_like = [(b.extent, b.dtype) for b in results] == [
+            (Extent.FULL, site.dtype)
+        ]
 
-    def _launcher(self, step: Step) -> Launcher:
-        shapes = [self.shapes[slot] for slot in step.writes]
-        if self.site.device is None:
-            return portable.launcher(step, self.site, shapes)
-        return bridge.launcher(step, self.site, shapes, self.site.device)
+    def _write_run(self) -> Callable[..., list[Tensor]]:
+        """`run(group, like, *operands)` gives all the slots, without autograd."""
+        operation, site = self.operation, self.site
+        operands = slots(range(len(operation.operands)))
+        script = Script(f"group, like, {operands}channels={self.channels}")
 
-    def _run(self, operands: Sequence[Tensor], like: Tensor, group: Group) -> list[Tensor]:
-        def launch(step: Step, slots: list[Tensor]) -> Sequence[Tensor]:
-            return self._launchers[step]([slots[k] for k in step.reads], like)
+        def write_launch(step: Step) -> None:
+            shapes = [self.shapes[slot] for slot in step.writes]
+            if site.device is None:
+                launcher = portable.launcher(step, site, shapes)
+            else:
+                launcher = bridge.launcher(step, site, shapes, site.device)
+            call = f"{script.constant(launcher)}([{slots(step.reads)}], like)"
+            script.write(f"{slots(step.writes)}*_ = {call}")
 
-        if isinstance(group, OverMpi) and isinstance(self.site.device, Cpu):
-            group = QueuedMpi(group.group, group.rank, group.size, self.site.comp_node)
-        return self.operation.run(operands, launch, group, self.site.channels)
+        if site.ranks > 1 and isinstance(site.device, Cpu):
+            script.write(
+                f"group = {script.constant(in_queue)}(group, {script.constant(site.comp_node)})"
+            )
+        operation.write_steps(script, write_launch)
+        script.write(f"return [{slots(range(len(operation.slots)))}]")
+        return script.function()
 
     def __call__(self, operands: Sequence[Tensor], like: Tensor, group: Group) -> list[Tensor]:
         """The outputs. `like` is a tensor of the full shape, with the site's dtype."""
-        operation = self.operation
-        key = get_grad_key(operands)
+        operation, key = self.operation, get_grad_key(operands)
         if key is None:
-            return self._run(operands, like, group)[operation.outputs]
+            return self._run(group, like, *operands)[operation.outputs]
 
         # This is what autodiff.Function does, less its copies of tensors that nothing keeps.
-        tapes = [reference() for reference in Grad.key2grad[key]._group]
-        for tape in tapes:
-            tape.suppress()
+        recorders = Grad.key2grad[key]._group
+        for recorder in recorders:
+            recorder().suppress()
         try:
-            slots = self._run(operands, like, group)
+            filled = self._run(group, like, *operands)
         finally:
-            for tape in reversed(tapes):
-                tape.resume()
-        outputs = slots[operation.outputs]
+            for recorder in reversed(recorders):
+                recorder().resume()
+        outputs = filled[operation.outputs]
         if not operation.is_differentiable:
             return set_grad(_refuse, operands, outputs)
-        wanted = tuple([get_grad_key([operand]) is not None for operand in operands])
-        derivative = operation.derivative(wanted, operation.has_gradient)
-        if derivative is None:
+        tape = self.tapes[tuple(map(bool, map(get_grad_key, zip(operands))))]
+        if tape.derivative is None:
             return outputs
 
-        kept = {slot: snapshot(slots[slot]) for slot in derivative.kept}
-        for slot in kept.keys() & range(len(operands), operation.outputs.stop):
-            # A kept output must depend on the operands, or a second derivative would miss it.
-            (kept[slot],) = set_grad(_refuse, operands, [kept[slot]])
-        first = self._differentiable[0]
-        has_shape = self._differentiable == [first] and self._is_like(first)
-        backward = functools.partial(
-            self._backward, wanted, kept, None if has_shape else like.detach(), group
-        )
-        attached = set_grad(backward, operands, [outputs[k] for k in self._differentiable])
+        kept = [*map(snapshot, tape.keep(filled))]
+        if not tape.derivative.operation.is_differentiable:
+            # It keeps an output, which must depend on the operands for a second derivative to fail.
+            kept = set_grad(_refuse, operands, kept)
+        shaped = None if self._gradient_is_like else like.detach()
+        backward = functools.partial(self._backward, tape, kept, shaped, group)
+        attached = set_grad(backward, operands, self._pick_differentiable(outputs))
         for index, tensor in zip(self._differentiable, attached, strict=True):
             outputs[index] = tensor
         return outputs
 
-    def _is_like(self, output: int) -> bool:
-        buffer = self.operation.graph.outputs[output]
-        return buffer.extent is Extent.FULL and buffer.dtype is self.site.dtype
-
     def _backward(
         self,
-        wanted: tuple[bool, ...],
-        kept: dict[int, Tensor],
+        tape: Tape,
+        kept: list[Tensor],
         like: Tensor | None,
         group: Group,
         *gradients: Tensor | None,
-    ) -> tuple[Tensor | None, ...]:
-        operation, results = self.operation, [None] * len(wanted)
-        arrived = {
-            k: g for k, g in zip(self._differentiable, gradients, strict=True) if g is not None
-        }
-        given = tuple([k in arrived for k in range(len(operation.has_gradient))])
-        derivative = operation.derivative(wanted, given) if arrived else None
-        if derivative is not None:
-            like = gradients[0] if like is None else like
-            cotangents = [self._cotangent(k, arrived.get(k), like) for k in derivative.cotangents]
-            operands = [kept[slot] for slot in derivative.kept] + cotangents
-            outputs = self._backward_call(derivative)(operands, like, group)
-            for index, gradient in zip(derivative.gradients, outputs, strict=True):
-                is_scalar = operation.operands[index].extent is Extent.SCALAR
-                results[index] = _total(gradient, self.shapes[index]) if is_scalar else gradient
-        return tuple(results)
+    ) -> Sequence[Tensor | None]:
+        arrived = {}
+        for k, gradient in zip(self._differentiable, gradients, strict=True):
+            if gradient is not None:
+                dtype = self._dtypes[k]
+                arrived[k] = gradient if dtype_of(gradient) == dtype else gradient.astype(dtype)
+                known_shape(arrived[k])
+        if not arrived:
+            return ()
+        like = next(iter(arrived.values())) if like is None else like
+        if tape.is_plain:
+            return (*tape.place((*tape.backward([*kept, *arrived.values()], like, group), None)),)
+        zeros = functools.partial(self._zeros, like)
+        return tape.pull_back(kept, arrived, zeros, lambda call, given: call(given, like, group))
 
-    def _cotangent(self, output: int, gradient: Tensor | None, like: Tensor) -> Tensor:
-        buffer = self.operation.graph.outputs[output]
-        dtype, is_full = engine_dtype(buffer.dtype), buffer.extent is Extent.FULL
-        shape = self.shapes[self.operation.outputs.start + output]
-        if gradient is None:
-            return F.zeros(like.shape if is_full else shape, dtype=dtype, device=like.device)
-        gradient = gradient if gradient.dtype == dtype else gradient.astype(dtype)
-        known_shape(gradient)
-        return gradient
-
-    def _backward_call(self, derivative: Derivative) -> Call:
-        if derivative not in self._backward_calls:
-            shapes = self.operation.backward_shapes(derivative, self.shapes, self.site.channels)
-            self._backward_calls[derivative] = Call(derivative.operation, self.site, shapes)
-        return self._backward_calls[derivative]
-
-
-def _total(shares: Tensor, shape: Shape | None) -> Tensor:
-    return shares.sum(0).reshape(shape) if shape else shares.sum(0)
+    def _zeros(self, like: Tensor, output: int) -> Tensor:
+        is_full = self.operation.graph.outputs[output].extent is Extent.FULL
+        shape = like.shape if is_full else self.shapes[self.operation.outputs.start + output]
+        return F.zeros(shape, dtype=self._dtypes[output], device=like.device)
 
 
 def _refuse(*gradients: Tensor | None) -> tuple[Any, ...]:

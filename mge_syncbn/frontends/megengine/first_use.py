@@ -1,6 +1,6 @@
 """Try a device on one small layer before any real work is trusted to it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from mge_syncbn.layer import Options, prepare
 from mge_syncbn.runtime.kernel import Device
 from mge_syncbn.runtime.operation import Operation, Step
 
-SHAPE = (2, 3, 5, 7)
+SHAPE = (8, 3, 64, 64)  # enough for a GPU to split each channel over blocks
 
 
 def _run(operation: Operation, arrays: list[Array], site: Site, device: Device) -> list[Array]:
@@ -22,7 +22,7 @@ def _run(operation: Operation, arrays: list[Array], site: Site, device: Device) 
     graph = megbrain_graph.Graph()
     operands = [graph.make_const(array, device=site.comp_node) for array in arrays]
 
-    def launch(step: Step, slots: list[Any]) -> Sequence[Any]:
+    def launch(step: Step, slots: Mapping[int, Any]) -> Sequence[Any]:
         shapes = [None] * len(step.writes)
         launcher = bridge.launcher(step, site, shapes, device, megbrain_graph.apply_normal_varnode)
         return launcher([slots[k] for k in step.reads], operands[0])

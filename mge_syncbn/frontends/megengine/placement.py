@@ -42,9 +42,8 @@ def place(
         mode,
     )
     slots = zip(operation.slots, shapes, strict=False)
-    return call_for(
-        operation, site, tuple(None if b.extent is Extent.FULL else s for b, s in slots)
-    )
+    small = tuple(None if buffer.extent is Extent.FULL else each for buffer, each in slots)
+    return call_for(operation, site, small, site.channels)
 
 
 def to_site(call: Call, tensors: list[Tensor]) -> list[Tensor]:

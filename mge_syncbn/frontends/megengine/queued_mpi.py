@@ -9,10 +9,10 @@ from megengine import Tensor
 from megengine.core._imperative_rt.core2 import apply, full_sync
 
 from mge_syncbn.comm.environment import timeout
-from mge_syncbn.comm.megengine import refuse_trace
+from mge_syncbn.comm.megengine import OverMpi, refuse_trace
 from mge_syncbn.comm.mpi import MpiGroup
 from mge_syncbn.comm.mpi_job import Job, current_job
-from mge_syncbn.comm.protocol import Purpose
+from mge_syncbn.comm.protocol import Communicator, Purpose
 from mge_syncbn.frontends.megengine.bridge import Form, Header, native_op, resident
 from mge_syncbn.ir.types import DType
 
@@ -32,6 +32,12 @@ class QueuedMpi(NamedTuple):
         job.require_open(label)
         with job.turn(self.comp_node, full_sync):
             return apply(op, message)[0]
+
+
+def in_queue(peers: Communicator[Tensor], comp_node: str) -> Communicator[Tensor]:
+    if isinstance(peers, OverMpi):
+        return QueuedMpi(peers.group, peers.rank, peers.size, comp_node)
+    return peers
 
 
 @functools.cache

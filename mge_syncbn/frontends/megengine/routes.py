@@ -1,6 +1,7 @@
 """Choose between our kernels and the portable route, from the device and MegEngine's mode."""
 
 import functools
+from dataclasses import replace
 
 from megengine.core._imperative_rt import CompNode
 from megengine.core._imperative_rt.core2 import get_option, is_tracing_module
@@ -16,6 +17,8 @@ from mge_syncbn.runtime.cpu import default_cpu
 from mge_syncbn.runtime.kernel import Device
 
 BACKENDS = ("auto", "portable")
+# Python and MegEngine's own threads compete for the cores, so ours may wait long for one.
+THREAD_WORK = 1 << 18
 
 register_supported_type(MpiGroup)  # so that traced modules can hold one
 
@@ -49,7 +52,8 @@ def device_for(comp_node: str, backend: str, mode: str) -> Device | None:
     if kind not in ("cpu", "multithread", "gpu") or bridge_library() is None:
         return None
     if kind != "gpu":
-        return default_cpu()
+        cpu = default_cpu()
+        return cpu._replace(host=replace(cpu.host, thread_work=THREAD_WORK))
     from mge_syncbn.runtime.cuda import cuda
 
     check_device(cuda(ordinal), comp_node)

@@ -1,5 +1,6 @@
 """MegEngine's tensors, as the rest of the package needs to see them."""
 
+import functools
 from typing import Any
 
 from megengine import Tensor
@@ -14,7 +15,7 @@ ABSENT_DTYPES = (DType.FLOAT64, DType.INT64)
 
 # The base class's accessors skip Python wrappers that cost more than small kernels do.
 # Reading a shape also waits for one that depends on data, which a custom op would not.
-known_shape, _dtype, _device = (
+known_shape, dtype_of, _device = (
     getattr(RawTensor, name).__get__ for name in ("shape", "dtype", "device")
 )
 format_of = RawTensor.format
@@ -26,13 +27,12 @@ def describe(tensor: Tensor) -> Description:
     shape = known_shape(tensor)
     if shape is None:
         raise ValueError("a symbolic trace cannot tell this tensor's shape: use symbolic=False")
-    return shape, _dtype(tensor), _device(tensor).logical_name
+    return shape, dtype_of(tensor), _device(tensor).logical_name
 
 
 def engine_dtype(dtype: DType) -> Any:
     return bfloat16 if dtype is DType.BFLOAT16 else dtype.value
 
 
-def snapshot(tensor: Tensor) -> Tensor:
-    """The value as it is now. `+=` and optimizers rebind the Python object."""
-    return Tensor.__new__(Tensor, tensor)
+# A tensor's value as it is now: `+=` and optimizers rebind the Python object.
+snapshot = functools.partial(Tensor.__new__, Tensor)

@@ -1,32 +1,23 @@
-"""Run an operation on PyTorch tensors, with its gradients of every order.
-
-A small layer costs more here than in its kernels, so all that a call can know is worked out once.
-"""
-
-from __future__ import annotations
+"""Run an operation on PyTorch tensors, with its gradients of every order."""
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from types import MappingProxyType
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from mge_syncbn.codegen.abi import pack_arguments
 from mge_syncbn.comm.protocol import Communicator
-from mge_syncbn.frontends.torch.site import Site, dense_strides
+from mge_syncbn.frontends.call import BoundCall, picker
+from mge_syncbn.frontends.torch.site import Site
 from mge_syncbn.ir.types import Buffer, Extent
-from mge_syncbn.runtime.operation import NO_HIGHER_ORDER, Derivative, Operation, Shape, Step
+from mge_syncbn.runtime.operation import NO_HIGHER_ORDER, Operation, Shape, Step
+from mge_syncbn.runtime.script import Script, slots
 
 Group = Communicator[Tensor] | None
-
-
-class _Launch(NamedTuple):
-    entry: Callable[[bytes, bytes, int], int]
-    pack_addresses: Callable[..., bytes]
-    outputs: list[tuple[int, Callable[[], Tensor]]]  # each slot, and how to allocate it
-    workspace: list[Callable[[], Tensor]]
 
 
 def _in_memory(tensor: Tensor) -> Tensor:
@@ -40,143 +31,141 @@ def _in_memory(tensor: Tensor) -> Tensor:
     )
 
 
-class Call:
-    """An operation at a site. `shapes` are those of its operands and outputs; packs have None."""
+def _writable_copy(tensor: Tensor) -> Tensor:
+    if torch._debug_has_internal_overlap(tensor) == 1:
+        raise ValueError("running statistics whose channels share memory cannot be updated")
+    return tensor.contiguous()
 
-    def __init__(self, operation: Operation, site: Site, shapes: Sequence[Shape | None]) -> None:
-        self.operation, self.site = operation, site
-        self.shapes = [*shapes, *[None] * (len(operation.slots) - len(shapes))]
-        self._strides = list(map(self._dense_strides, operation.operands, self.shapes))
-        device = site.device
-        self._arguments = pack_arguments(
-            site.shape, site.ranks, device.workers, device.launcher, site.numbers
-        )
-        self._launches = {step: self._prepare(step) for step in operation.steps if step.segment}
-        self._backward_calls: dict[Derivative, Call] = {}
 
-    def _dense_strides(self, buffer: Buffer, shape: Shape | None) -> Shape:
-        if buffer.extent is Extent.FULL:
-            return self.site.strides
-        return (1,) if shape is None else dense_strides(shape, is_last=False)
+class Call(BoundCall[Site]):
+    """`overwrites` maps outputs to the operands that they are written over."""
 
-    def _allocator(self, buffer: Buffer, shape: Shape | None = None) -> Callable[[], Tensor]:
+    def __init__(
+        self,
+        operation: Operation,
+        site: Site,
+        shapes: Sequence[Shape | None],
+        channels: int,
+        overwrites: Mapping[int, int] = MappingProxyType({}),
+    ) -> None:
+        super().__init__(operation, site, shapes, channels)
+        start, self.is_in_place = operation.outputs.start, 0 in overwrites
+        self._overwrites = {start + output: operand for output, operand in overwrites.items()}
+        # Autograd is not told of running statistics, just as with the stock layer.
+        self.returned = [
+            k for k, has in enumerate(operation.has_gradient) if has or k not in overwrites
+        ]
+        self.pick_returned = picker([start + k for k in self.returned])
+        self.run = self._write_run()
+
+    def allocator(self, buffer: Buffer, shape: Shape | None = None) -> Callable[[], Tensor]:
         site = self.site
         like = torch.empty(0, dtype=getattr(torch, buffer.dtype.value), device=site.torch_device)
         if buffer.extent is Extent.FULL:
             return partial(like.new_empty_strided, site.shape, site.strides)
-        return partial(like.new_empty, buffer.span.count(site.shape[1]) if shape is None else shape)
+        return partial(like.new_empty, buffer.span.count(self.channels) if shape is None else shape)
 
-    def _prepare(self, step: Step) -> _Launch:
-        kernel, slots = step.kernel(self.site.device, self.site.layout), self.operation.slots
-        count = len(step.reads) + len(step.writes) + len(kernel.workspace)
-        return _Launch(
-            kernel.entry,
-            struct.Struct(f"{count}P").pack,
-            [(slot, self._allocator(slots[slot], self.shapes[slot])) for slot in step.writes],
-            [self._allocator(buffer) for buffer in kernel.workspace],
+    def _write_run(self) -> Callable[..., list[Tensor]]:
+        """`run(group, *operands)` gives all the slots, without autograd."""
+        operation, count = self.operation, len(self.operation.operands)
+        script = Script(f"group, {slots(range(count), 'given{}')}channels={self.channels}")
+        strides, dense = script.constant(self.site.strides), script.constant(self.site.dense)
+        for k, buffer in enumerate(operation.operands):
+            if buffer.extent is Extent.FULL:
+                value = f"given{k} if given{k}.stride() == {strides} else {dense}(given{k})"
+            elif k in self._overwrites.values():
+                copy = script.constant(_writable_copy)
+                value = f"given{k} if given{k}.is_contiguous() else {copy}(given{k})"
+            else:
+                value = f"given{k}.contiguous()"
+            script.write(f"s{k} = {value}")
+        operation.write_steps(script, partial(self._write_launch, script))
+        for k in self._overwrites.values():
+            script.write(f"if s{k} is not given{k}: given{k}.copy_(s{k})")
+        made = slots(range(count, len(operation.slots)))
+        script.write(f"return [{slots(range(count), 'given{}')}{made}]")
+        return script.function()
+
+    def _write_launch(self, script: Script, step: Step) -> None:
+        site, device = self.site, self.site.device
+        kernel, buffers = step.kernel(device, site.layout), self.operation.slots
+        for k in step.writes:
+            if k in self._overwrites:
+                script.write(f"s{k} = s{self._overwrites[k]}")
+            else:
+                script.write(
+                    f"s{k} = {script.constant(self.allocator(buffers[k], self.shapes[k]))}()"
+                )
+        spare = range(len(buffers), len(buffers) + len(kernel.workspace))
+        for k, buffer in zip(spare, kernel.workspace, strict=True):
+            script.write(f"s{k} = {script.constant(self.allocator(buffer))}()")
+
+        passed = (*step.reads, *step.writes, *spare)
+        arguments = pack_arguments(
+            site.shape, site.ranks, device.workers, device.launcher, site.numbers
+        )
+        entry, pack, words, stream, in_memory, error = map(
+            script.constant,
+            (
+                kernel.entry,
+                struct.Struct(f"{len(passed)}P").pack,
+                arguments,
+                site.stream,
+                _in_memory,
+                device.error,
+            ),
+        )
+        addresses = f"addresses = {slots(passed, 's{}.data_ptr()')}"
+        script.write(
+            addresses,
+            "if 0 in addresses:",
+            f"    {slots(passed)} = map({in_memory}, ({slots(passed)}))",
+            f"    {addresses}",
+            f"if status := {entry}({pack}(*addresses), {words}, {stream}()): raise {error}(status)",
         )
 
-    def _launch(self, step: Step, slots: list[Any]) -> Sequence[Tensor]:
-        entry, pack_addresses, outputs, workspace = self._launches[step]
-        tensors = [*map(slots.__getitem__, step.reads)]
-        for slot, allocate in outputs:
-            if slots[slot] is None:
-                slots[slot] = allocate()
-            tensors.append(slots[slot])
-        for allocate in workspace:
-            tensors.append(allocate())
-        addresses = [*map(Tensor.data_ptr, tensors)]
-        if 0 in addresses:
-            tensors = [*map(_in_memory, tensors)]
-            addresses = [*map(Tensor.data_ptr, tensors)]
-        if status := entry(pack_addresses(*addresses), self._arguments, self.site.stream()):
-            raise self.site.device.error(status)
-        return ()  # the slots are filled already
-
-    def run(
-        self, operands: Sequence[Tensor], group: Group, into: Sequence[Tensor | None] = ()
-    ) -> list[Tensor]:
-        """All the slots, without autograd. Outputs go `into` the given dense tensors, if any."""
-        site, dense = self.site, operands
-        if [*map(Tensor.stride, operands)] != self._strides:
-            dense = [
-                site.dense(tensor) if buffer.extent is Extent.FULL else tensor.contiguous()
-                for tensor, buffer in zip(operands, self.operation.operands, strict=True)
-            ]
-        slots = self.operation.run([*dense, *into], self._launch, group, site.shape[1])
-        slots[: len(operands)] = operands
-        return slots
-
-    def __call__(
-        self, operands: Sequence[Tensor], group: Group, into: Sequence[Tensor | None] = ()
-    ) -> Sequence[Tensor]:
-        """The outputs, less those after the first that go `into` a tensor."""
+    def __call__(self, operands: Sequence[Tensor], group: Group) -> Sequence[Tensor]:
+        """The outputs, less the running statistics that it overwrites."""
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*operands):
-            return _record((self, group, into), *operands)
-        return self.run(operands, group, into)[self.operation.outputs]
+            return _record(*operands, (self, group))
+        return self.pick_returned(self.run(group, *operands))
 
-    def backward_call(self, derivative: Derivative) -> Call:
-        if derivative not in self._backward_calls:
-            shapes = self.operation.backward_shapes(derivative, self.shapes, self.site.shape[1])
-            self._backward_calls[derivative] = Call(derivative.operation, self.site, shapes)
-        return self._backward_calls[derivative]
-
-    def cotangent(self, output: int, gradient: Tensor | None) -> Tensor:
-        if gradient is not None:
-            return gradient
+    def zeros(self, output: int) -> Tensor:
         slot = self.operation.outputs.start + output
-        return self._allocator(self.operation.slots[slot], self.shapes[slot])().zero_()
+        return self.allocator(self.operation.slots[slot], self.shapes[slot])().zero_()
 
 
 class _Differentiable(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, how: tuple[Call, Group, Sequence[Tensor | None]], *operands: Tensor
-    ) -> tuple[Tensor, ...]:
-        call, group, into = how
-        operation = call.operation
-        slots = call.run(operands, group, into)
-        outputs = slots[operation.outputs]
-        if into:
-            del outputs[1:]
-            if into[0] is not None:
-                ctx.mark_dirty(into[0])
-        elif not all(operation.has_gradient):
-            pairs = zip(outputs, operation.has_gradient, strict=True)
-            ctx.mark_non_differentiable(*(output for output, has in pairs if not has))
+    """Its arguments are the operands, then the call and its group."""
 
-        wanted, derivative = ctx.needs_input_grad[1:], None
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Sequence[Tensor]:
+        *operands, (call, group) = arguments
+        filled, operation, tape = call.run(group, *operands), call.operation, None
         if operation.is_differentiable:
-            derivative = operation.derivative(wanted, operation.has_gradient)
-        if derivative:
-            ctx.save_for_backward(*map(slots.__getitem__, derivative.kept))
-        ctx.set_materialize_grads(False)
-        ctx.forward_call = call, group, wanted, derivative
-        return tuple(outputs)
+            tape = call.tapes[ctx.needs_input_grad]
+            ctx.save_for_backward(*tape.keep(filled))
+        ctx.forward_call = call, group, tape
+        outputs = tuple(call.pick_returned(filled))
+        if call.is_in_place:
+            ctx.mark_dirty(outputs[0])
+        if not (tape and tape.is_plain and len(outputs) == 1):
+            ctx.set_materialize_grads(False)
+            pairs = zip(call.returned, outputs, strict=True)
+            ctx.mark_non_differentiable(*(y for k, y in pairs if not operation.has_gradient[k]))
+        return outputs
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        call, group, wanted, derivative = ctx.forward_call
-        operation = call.operation
-        if not operation.is_differentiable:
+    def backward(ctx: Any, *gradients: Tensor | None) -> Sequence[Tensor | None]:
+        call, group, tape = ctx.forward_call
+        if tape is None:
             raise RuntimeError(NO_HIGHER_ORDER)
-        operands = [*ctx.saved_tensors, *gradients]
-        if derivative and (len(gradients) > 1 or gradients[0] is None):
-            saved = dict(zip(derivative.kept, operands, strict=False))
-            given = [gradient is not None for gradient in gradients]
-            given += [False] * (len(operation.has_gradient) - len(given))
-            if derivative := operation.derivative(wanted, tuple(given)):
-                operands = [saved[slot] for slot in derivative.kept]
-                operands += [call.cotangent(k, gradients[k]) for k in derivative.cotangents]
-
-        results: list[Tensor | None] = [None] * (1 + len(wanted))
-        if derivative:
-            outputs = call.backward_call(derivative)(operands, group)
-            for index, gradient in zip(derivative.gradients, outputs, strict=True):
-                if index in operation.scalar_operands:
-                    gradient = gradient.sum().reshape(call.shapes[index])
-                results[1 + index] = gradient
-        return tuple(results)
+        if tape.is_plain and len(gradients) == 1:
+            return tape.place((*tape.backward((*ctx.saved_tensors, *gradients), group), None))
+        arrived = {k: g for k, g in zip(call.returned, gradients, strict=True) if g is not None}
+        return tape.pull_back(
+            ctx.saved_tensors, arrived, call.zeros, lambda backward, given: backward(given, group)
+        )
 
 
 # Function.apply's own Python only serves torch.func, under which no call gets this far.

@@ -46,7 +46,7 @@ class _Settings(NamedTuple):
     def call(self, tensors: Tensors) -> Call:
         described = describe_all(tensors)
         strides = dense_strides(_present(tensors)[0].shape, self.is_channels_last)
-        return layer_call(described, self.options, strides, torch.get_num_threads(), self.ranks)[1]
+        return layer_call(described, self.options, strides, torch.get_num_threads(), self.ranks)
 
     def peers(self) -> OverTorch | None:
         if self.group is None:
@@ -96,7 +96,7 @@ def _split(arguments: Sequence[Any]) -> tuple[Tensors, _Settings]:
 def _forward(*arguments: Any) -> list[Tensor]:
     tensors, settings = _split(arguments)
     operands = _present(tensors)
-    return settings.call(tensors).run(operands, settings.peers())[len(operands) :]
+    return settings.call(tensors).run(settings.peers(), *operands)[len(operands) :]
 
 
 def _fake_forward(*arguments: Any) -> list[Tensor]:
@@ -118,7 +118,7 @@ def _backward(
     expected = [settings.size(buffer, call.site.shape) for buffer in derivative.operation.operands]
     if [(operand.numel(), operand.dtype) for operand in operands] != expected:
         raise RuntimeError("the graph kept other tensors than backward needs: compile it afresh")
-    slots = call.backward_call(derivative).run(operands, settings.peers())
+    slots = call.backward_call(derivative).run(settings.peers(), *operands)
     return slots[derivative.operation.outputs]
 
 

@@ -27,12 +27,6 @@ def _may_overwrite(x: Tensor) -> bool:
     return _get_creation_meta(x) == CreationMeta.DEFAULT and _may_overwrite(x._base)
 
 
-def _stand_in(statistic: Tensor) -> Tensor:
-    if torch._debug_has_internal_overlap(statistic) == 1:
-        raise ValueError("running statistics whose channels share memory cannot be updated")
-    return statistic.contiguous()
-
-
 def normalize(
     x: Tensor,
     residual: Tensor | None,
@@ -50,24 +44,14 @@ def normalize(
     peers = communicator(group) if options.training and group is not ALONE else None
     if is_intercepted(x):
         return normalize_traced(tensors, options, peers, options.training and group is None)
-    described = describe_all(tensors)
-    ranks = peers.size if peers else 1
-    prepared, call = layer_call(described, options, x.stride(), torch.get_num_threads(), ranks)
-
+    in_place = options.is_invertible and _may_overwrite(x)
+    ranks, threads = peers.size if peers else 1, torch.get_num_threads()
+    call = layer_call(describe_all(tensors), options, x.stride(), threads, ranks, True, in_place)
     operands = [tensor for tensor in tensors if tensor is not None]
-    statistics = targets = [*map(operands.__getitem__, prepared.updated)]
-    if not all(map(Tensor.is_contiguous, statistics)):
-        targets = [*map(_stand_in, statistics)]
     if not options.training and torch.is_grad_enabled():
         # Backward reads the statistics, which a training call may have updated by then.
-        operands[-2:] = [tensor.clone() for tensor in operands[-2:]]
-    elif count is not None and options.momentum is None:
-        operands[-1] = count.clone()  # every channel reads it, while one thread writes the new one
-    in_place = options.is_invertible and call.site.is_dense(x) and _may_overwrite(x)
-    y = call(operands, peers, [x if in_place else None, *targets])[0]
-    if in_place and not y.requires_grad:
+        operands[-2:] = map(Tensor.clone, operands[-2:])
+    (y,) = call(operands, peers)
+    if call.is_in_place and not y.requires_grad:
         torch.autograd.graph.increment_version(y)
-    if targets is not statistics:
-        for tensor, target in zip(statistics, targets, strict=True):
-            tensor.copy_(target)
     return y

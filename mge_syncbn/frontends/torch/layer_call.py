@@ -26,7 +26,9 @@ def layer_call(
     strides: Shape,
     threads: int,
     ranks: int,
-) -> tuple[Prepared, Call]:
+    overwrites_statistics: bool = False,
+    may_overwrite_x: bool = False,
+) -> Call:
     prepared, shapes = prepare_with_shapes(tensors, options, ranks)
     assert tensors[0] is not None
     shape, _, device = tensors[0]
@@ -35,4 +37,7 @@ def layer_call(
             f"Expected more than 1 value per channel when training, got input size {shape}"
         )
     site = locate(shape, strides, device, threads, ranks, prepared.numbers)
-    return prepared, Call(prepared.operation, site, shapes)
+    overwrites = dict(enumerate(prepared.updated, 1)) if overwrites_statistics else {}
+    if may_overwrite_x and site.strides == strides:
+        overwrites[0] = 0
+    return Call(prepared.operation, site, shapes, shape[1], overwrites)

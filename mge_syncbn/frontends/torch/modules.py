@@ -9,8 +9,6 @@ from mge_syncbn.comm.torch import either_group, restore_group, save_group
 from mge_syncbn.frontends.torch.layer import ALONE, normalize
 from mge_syncbn.layer import Options, check_options, describe_extras
 
-_TENSORS = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
-
 
 class SyncBatchNorm(_BatchNorm):
     """`torch.nn.SyncBatchNorm` on fused kernels: `activation(norm(input) + residual)`.
@@ -61,9 +59,15 @@ class SyncBatchNorm(_BatchNorm):
         return self.process_group
 
     def _tensors(self) -> tuple[Tensor | None, ...]:
-        # Module.__getattr__ takes a microsecond. Pruning and the like move a tensor elsewhere.
-        registered = {**self._parameters, **self._buffers}
-        return tuple([registered[n] if n in registered else getattr(self, n) for n in _TENSORS])
+        """Without Module.__getattr__, which takes a microsecond for each."""
+        parameters, buffers = self._parameters, self._buffers
+        count = buffers.get("num_batches_tracked")
+        if "weight" in parameters and "bias" in parameters and count is not None:
+            statistics = buffers.get("running_mean"), buffers.get("running_var")
+            if statistics[0] is not None and statistics[1] is not None:
+                return parameters["weight"], parameters["bias"], *statistics, count
+        # Pruning, parametrization and replication move tensors out of those dictionaries.
+        return self.weight, self.bias, self.running_mean, self.running_var, self.num_batches_tracked
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         weight, bias, mean, var, count = self._tensors()

@@ -28,7 +28,16 @@ def describe(tensor: Tensor) -> Description:
 
 
 def describe_all(tensors: Sequence[Tensor | None]) -> tuple[Description | None, ...]:
-    return tuple([None if tensor is None else describe(tensor) for tensor in tensors])
+    return tuple(
+        [
+            (t.shape, t.dtype, t.device)
+            if isinstance(t, Tensor)
+            else t
+            if t is None
+            else describe(t)
+            for t in tensors
+        ]
+    )
 
 
 def is_channels_last(shape: Shape, strides: Shape) -> bool:
@@ -59,12 +68,8 @@ class Site:
     ranks: int
     numbers: tuple[float, ...]
 
-    def is_dense(self, tensor: Tensor) -> bool:
-        strides = tensor.stride()
-        return strides == self.strides or _same_order(self.shape, strides, self.strides)
-
     def dense(self, tensor: Tensor) -> Tensor:
-        if self.is_dense(tensor):
+        if _same_order(self.shape, tensor.stride(), self.strides):
             return tensor
         return tensor.new_empty_strided(self.shape, self.strides).copy_(tensor)
 

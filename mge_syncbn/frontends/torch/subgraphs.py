@@ -34,7 +34,9 @@ def _prepare(
     full = (each for shape, each in zip(shapes, strides, strict=True) if shape == special.shape)
     first = next(full, (0,) * len(special.shape))
     site = locate(special.shape, first, devices[0], threads, ranks, numbers)
-    return special, Call(special.operation, site, [*shapes, *special.result_shapes])
+    return special, Call(
+        special.operation, site, [*shapes, *special.result_shapes], special.shape[1]
+    )
 
 
 def _refuse_tracers(record: Record, tensors: Sequence[Tensor]) -> None:

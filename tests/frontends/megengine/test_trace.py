@@ -206,4 +206,4 @@ for shapes in [(4, 9, 2), (4, 9, 2), 3], [(4, 3, 2), (2, 3, 2), 3], [(4, 3, 2), 
 
 def test_the_bridge_refuses_buffers_that_no_longer_fit():
     output = output_of(start_python(UNDERSIZED))
-    assert output.count("refused\n") == 3, output
+    assert output.count("refused") == 3, output
