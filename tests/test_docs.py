@@ -16,6 +16,9 @@ IMPORTS = {
     "megengine": r"megengine|mge_syncbn\.(module|functional|distributed)",
     "torch": r"torch|mge_syncbn\.torch",
 }
+# What torchrun would tell a job of one process. Port 0 is any free one.
+ONLY_RANK = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+ONLY_RANK |= {"GLOO_SOCKET_IFNAME": "lo"}
 
 
 def runnable_script(text, is_installed=find_spec):
@@ -55,7 +58,7 @@ def test_snippets_run(page, tmp_path):
     finished = subprocess.run(
         [sys.executable, path],
         cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": str(ROOT)},
+        env=os.environ | ONLY_RANK | {"PYTHONPATH": str(ROOT)},
         capture_output=True,
         text=True,
         timeout=HANG_SECONDS,

@@ -48,7 +48,7 @@ def _outlive(child: int, left_in_order: mmap.mmap) -> NoReturn:
 def _run_script(command: list[str]) -> None:
     if local_rank_count() >= len(os.sched_getaffinity(0)):
         # With no core to spare, a spinning thread holds up the rank that it waits for.
-        os.environ.setdefault("MGB_WORKER_MAX_SPIN", "0")
+        os.environ.setdefault("MGB_WORKER_MAX_SPIN", "1")  # with 0, each thread logs a warning
         os.environ.setdefault("MPIR_CVAR_CH4_PROGRESS_THROTTLE", "1")
     job = current_job()
     assert job is not None, "only mpiexec starts this module"

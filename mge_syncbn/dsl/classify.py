@@ -22,7 +22,13 @@ def full_shape(record: Record, shapes: Mapping[int, Sizes]) -> Sizes:
     """The shape that the inputs broadcast to. A lone axis counts as the channels."""
     full = max(
         shapes.values(),
-        key=lambda s: (_spans_batch(s) or math.prod(s) > 1, len(s), _spans_batch(s), math.prod(s)),
+        key=lambda s: (
+            sum(size != 1 for size in s) > 1,  # no parameter has two such axes
+            _spans_batch(s) or math.prod(s) > 1,
+            len(s),
+            _spans_batch(s),
+            math.prod(s),
+        ),
     )
     if all(len(shape) <= 1 for shape in shapes.values()) and _sums(record):
         raise ValueError(f"{record.name}: Reduce needs input of shape (N, C, ...), not {full}")

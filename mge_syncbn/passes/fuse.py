@@ -93,11 +93,12 @@ def fuse(segment: Graph) -> Fused:
 
 
 def format_fused(fused: Fused) -> str:
-    listing = Listing()
+    listing, shown = Listing(), set[Node]()
 
     def small_values(stores: tuple[Store, ...], operands: tuple[Node, ...] = ()) -> list[str]:
         nodes = walk([*operands, *(s.value for s in stores)], lambda n: n.kind is Kind.REDUCTION)
-        needed = (node for node in nodes if node.kind is not Kind.REDUCTION)
+        needed = [node for node in nodes if node.kind is not Kind.REDUCTION and node not in shown]
+        shown.update(needed)
         return indented(listing.definitions(needed) + listing.stores(stores))
 
     lines = format_signature(fused.graph)
@@ -107,7 +108,8 @@ def format_fused(fused: Fused) -> str:
             lines += ["for each channel:", *arithmetic]
         if sweep:
             body = listing.definitions([*(n for n in sweep.nodes if n.is_full), *sweep.sums])
-            lines.append(f"for each element ({sweep.passes} passes over memory):")
+            passes = "1 pass" if sweep.passes == 1 else f"{sweep.passes} passes"
+            lines.append(f"for each element ({passes} over memory):")
             lines += indented(body + listing.stores(sweep.stores))
     if fused.scalar_stores:
         lines += ["once:", *small_values(fused.scalar_stores)]

@@ -1,6 +1,7 @@
 """Choose between our kernels and the portable route, from the device and MegEngine's mode."""
 
 import functools
+import os
 from dataclasses import replace
 
 from megengine.core._imperative_rt import CompNode
@@ -17,8 +18,9 @@ from mge_syncbn.runtime.cpu import default_cpu
 from mge_syncbn.runtime.kernel import Device
 
 BACKENDS = ("auto", "portable")
-# Python and MegEngine's own threads compete for the cores, so ours may wait long for one.
-THREAD_WORK = 1 << 18
+# Python and MegEngine's own threads compete with ours for the cores. So small work is not shared
+# out, and an idle thread soon sleeps.
+THREAD_WORK, IDLE_SPINS = 1 << 18, "3000"
 
 register_supported_type(MpiGroup)  # so that traced modules can hold one
 
@@ -52,6 +54,7 @@ def device_for(comp_node: str, backend: str, mode: str) -> Device | None:
     if kind not in ("cpu", "multithread", "gpu") or bridge_library() is None:
         return None
     if kind != "gpu":
+        os.environ.setdefault("GOMP_SPINCOUNT", IDLE_SPINS)  # read when the library loads
         cpu = default_cpu()
         return cpu._replace(host=replace(cpu.host, thread_work=THREAD_WORK))
     from mge_syncbn.runtime.cuda import cuda
