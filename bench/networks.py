@@ -21,7 +21,8 @@ from mge_syncbn.cli.values import format_shape
 from mge_syncbn.ir.types import Layout
 
 MODELS = {"ResNet-18": models.resnet18, "MobileNetV2": models.mobilenet_v2}
-IMAGES = ((8, 3, 224, 224),)
+# MegEngine's CPU convolutions take half a minute a step on the larger batch.
+IMAGES = {"torch": ((8, 3, 224, 224),), "megengine": ((2, 3, 112, 112),)}
 
 STACK_DEPTH, STACK_SHAPES = 32, ((8, 32, 56, 56),)
 STACK_BLOCKS: dict[str, Callable[[Framework, int], list[Any]]] = {
@@ -62,7 +63,8 @@ def _step_times(settings: Settings, stock: Any, shape: Shape, layout: Layout) ->
 
 
 def training(settings: Settings) -> list[Table]:
-    shapes = [shape for shape in settings.shapes(IMAGES) if len(shape) == 4 and shape[1] == 3]
+    offered = settings.shapes(IMAGES[settings.framework])
+    shapes = [shape for shape in offered if len(shape) == 4 and shape[1] == 3]
     if not shapes:
         raise NotApplicable("the models take N×3×H×W images")
     if settings.framework == "megengine" and Layout.CHANNELS_LAST in settings.layouts:

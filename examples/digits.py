@@ -34,7 +34,7 @@ COMPARED_STEPS = 5
 TIMED_SHAPE = (32, 64, 56, 56)  # a layer of ResNet-50
 
 mge.set_default_device("cpu0")
-mge.set_log_level(logging.ERROR)  # each of its threads warns that the ranks share cores
+mge.set_log_level(logging.ERROR)  # it warns when ranks share cores
 digits = load_digits()
 images = (digits.images[:, None] / 16).astype("float32")
 train_images, test_images, train_labels, test_labels = train_test_split(

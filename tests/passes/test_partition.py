@@ -132,7 +132,7 @@ def test_the_fused_listing():
 
     (segment,) = segments_of(operation_of(centre, [np.ones((2, 2))]))
     assert format_fused(fuse(segment)).splitlines()[4:] == [
-        "  for each element (1 passes over memory):",
+        "  for each element (1 pass over memory):",
         "    %0: float64[channel] = sum in0",
         "  for each channel:",
         "    %1: float64[channel] = div %0, size",
