@@ -60,7 +60,8 @@ def get_sync_bn_ops(device: Any, dtype: Any, eps_mode: str, ndim: int, channels:
     @subgraph("SyncBnStage1", dtype, device, 7)
     def stage1(inputs: Any, f: Any, c: Any) -> Any:
         x, size, x1s, x2s, eps, weight, bias = inputs
-        size = f("max", size, c(1))  # an empty batch has zero gradients, not NaN
+        # An empty batch has zero gradients, not NaN, even if eps is zero.
+        eps, size = f(WhereGreater(), size, c(0), eps, c(1)), f("max", size, c(1))
         mean = f("/", x1s, size)
         square = f("*", mean, mean)
         var = f("-", f("/", x2s, size), square)

@@ -234,6 +234,21 @@ def test_the_largest_variant_is_within_the_compile_budget_to_second_order(has_fl
     assert full_derivative(reverse).operation.order == 2
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("has_float64", [True, False])
+@pytest.mark.parametrize(
+    "options", [{}, {"eps_mode": "max"}, {"stats_mode": "N"}, INVERTIBLE[1]], ids=label
+)
+def test_an_empty_batch_has_zero_gradients_without_eps(options, has_float64, ranks):
+    (x, *rest), dy = layer_inputs((0, 2, 3))
+    results, _ = run_ranks(
+        [x] * ranks, rest, [dy] * ranks, eps=0, has_float64=has_float64, **options
+    )
+    for result in results:
+        assert (result.dweight.tolist(), result.dbias.tolist()) == ([0, 0], [0, 0])
+        np.testing.assert_equal(result[-2:], rest[-2:])
+
+
 def check_accuracy(x, dy, rest, layout, tolerance):
     actual = run_layer(x, *rest, dy=dy, layout=layout, call_type=Call)
     assert_results_close(actual, reference.batch_norm(x, *rest, dy=dy), tolerance)
