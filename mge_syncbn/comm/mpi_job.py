@@ -65,7 +65,11 @@ class Job:
         self._neighbours: dict[int, int] = {}
         self._queued: tuple[object, Callable[[], None]] | None = None
         self.round_address = compile_round(mpi, channel.handle, self.rank)
+        # mpi4py asks for this by default, but a script may have started MPI with less.
+        self.allows_threads: bool = mpi.Query_thread() == mpi.THREAD_MULTIPLE
         atexit.register(self._leave)
+        # A script may call MPI.Finalize itself, which begins by deleting these attributes.
+        mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=lambda *_: self._leave()), None)
 
     @property
     def is_open(self) -> bool:

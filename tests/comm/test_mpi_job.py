@@ -29,6 +29,13 @@ def raise_error():
     raise ArithmeticError("the loss is not finite")
 
 
+def finalize():
+    from mpi4py import MPI
+
+    MPI.Finalize()
+    sys.exit()
+
+
 FAULTS = {
     "other channels": lambda: gather(np.zeros(65), channels=32),
     "other direction": lambda: gather(direction="forward"),
@@ -37,6 +44,7 @@ FAULTS = {
     "other group": lambda: mpi.new_group([1, 0]).gather(MESSAGE, PURPOSE),
     "exit": sys.exit,
     "exit 3": lambda: sys.exit(3),
+    "finalize": finalize,
     "hard exit": lambda: os._exit(0),
     "killed": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "exception": raise_error,
@@ -72,6 +80,7 @@ def failure_of(count, function, *arguments, **options):
         (2, "other dtype", "129 x int64"),
         (2, "other group", "group [1, 0]"),
         (3, "exit", "rank 1 has exited"),
+        (2, "finalize", "rank 1 has exited"),
         (2, "hard exit", "rank 1 died"),
         (3, "killed", "rank 1 died"),
         (3, "stall", "but rank 1 did not come within 1 s (MGE_SYNCBN_TIMEOUT)"),

@@ -35,7 +35,8 @@ class QueuedMpi(NamedTuple):
 
 
 def in_queue(peers: Communicator[Tensor], comp_node: str) -> Communicator[Tensor]:
-    if isinstance(peers, OverMpi):
+    """The queue's thread calls MPI while the script's own may, which MPI has to allow."""
+    if isinstance(peers, OverMpi) and _job().allows_threads:
         return QueuedMpi(peers.group, peers.rank, peers.size, comp_node)
     return peers
 

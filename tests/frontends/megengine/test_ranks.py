@@ -1,6 +1,7 @@
 """Real MPI ranks. A launch takes seconds, so each one runs many cases."""
 
 import copy
+import time
 
 import numpy as np
 import pytest
@@ -131,6 +132,28 @@ def test_more_ranks_and_sub_groups(count):
     for statistics in results:
         for key in statistics.keys() & results[1].keys():
             assert statistics[key] == results[1][key]
+
+
+def beside_the_scripts_own_mpi_calls():
+    from mpi4py import MPI
+
+    rank, layer = distributed.get_rank(), SyncBatchNorm(1)
+    x = Tensor([[1.0 + 2 * rank]])
+    outputs = []
+    for index in range(500):
+        outputs.append(layer(x))
+        assert MPI.COMM_WORLD.allreduce(index) == 2 * index
+    time.sleep(0.3 * rank)  # so that rank 0 finalizes with exchanges still in its queue
+    outputs += [layer(x), layer(x)]
+    MPI.Finalize()
+    return [y.item() for y in outputs]
+
+
+@pytest.mark.parametrize("thread_level", ["multiple", "funneled"])
+def test_a_script_may_use_mpi_itself_and_finalize_it(thread_level):
+    env = {"MPI4PY_RC_THREAD_LEVEL": thread_level, "MGE_SYNCBN_TIMEOUT": "30"}
+    first, second = on_ranks(2, beside_the_scripts_own_mpi_calls, env=env)
+    np.testing.assert_allclose([first, second], [[-0.999995] * 502, [0.999995] * 502], atol=1e-6)
 
 
 def layers_of_different_widths():
