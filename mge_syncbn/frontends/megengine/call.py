@@ -17,7 +17,13 @@ from mge_syncbn.frontends.call import BoundCall, Tape, picker
 from mge_syncbn.frontends.megengine import bridge, portable
 from mge_syncbn.frontends.megengine.queued_mpi import in_queue
 from mge_syncbn.frontends.megengine.site import Site
-from mge_syncbn.frontends.megengine.tensors import dtype_of, engine_dtype, known_shape, snapshot
+from mge_syncbn.frontends.megengine.tensors import (
+    device_of,
+    dtype_of,
+    engine_dtype,
+    known_shape,
+    snapshot,
+)
 from mge_syncbn.ir.types import Extent
 from mge_syncbn.runtime.cpu import Cpu
 from mge_syncbn.runtime.operation import NO_HIGHER_ORDER, Operation, Shape, Step
@@ -91,7 +97,7 @@ class Call(BoundCall[Site]):
             # It keeps an output, which must depend on the operands for a second derivative to fail.
             kept = set_grad(_refuse, operands, kept)
         shaped = None if self._gradient_is_like else like.detach()
-        backward = functools.partial(self._backward, tape, kept, shaped, group)
+        backward = functools.partial(self._backward, tape, kept, shaped, known_shape(like), group)
         attached = set_grad(backward, operands, self._pick_differentiable(outputs))
         for index, tensor in zip(self._differentiable, attached, strict=True):
             outputs[index] = tensor
@@ -102,6 +108,7 @@ class Call(BoundCall[Site]):
         tape: Tape,
         kept: list[Tensor],
         like: Tensor | None,
+        full_shape: Shape | None,
         group: Group,
         *gradients: Tensor | None,
     ) -> Sequence[Tensor | None]:
@@ -110,7 +117,7 @@ class Call(BoundCall[Site]):
             if gradient is not None:
                 dtype = self._dtypes[k]
                 arrived[k] = gradient if dtype_of(gradient) == dtype else gradient.astype(dtype)
-                known_shape(arrived[k])
+                self._check_gradient(k, arrived[k], full_shape)
         if not arrived:
             return ()
         like = next(iter(arrived.values())) if like is None else like
@@ -118,6 +125,20 @@ class Call(BoundCall[Site]):
             return (*tape.place((*tape.backward([*kept, *arrived.values()], like, group), None)),)
         zeros = functools.partial(self._zeros, like)
         return tape.pull_back(kept, arrived, zeros, lambda call, given: call(given, like, group))
+
+    def _check_gradient(self, output: int, gradient: Tensor, full_shape: Shape | None) -> None:
+        """GradManager passes on whatever it is given, and no queue waits for another's tensor."""
+        graph, shape = self.operation.graph, known_shape(gradient)
+        if (device := device_of(gradient).logical_name) != self.site.comp_node:
+            raise ValueError(
+                f"a gradient of {graph.name} is on device {device}, "
+                f"but its output is on {self.site.comp_node}"
+            )
+        is_known = shape is not None and full_shape is not None  # not always, in a symbolic trace
+        if shape != full_shape and is_known and graph.outputs[output].extent is Extent.FULL:
+            raise ValueError(
+                f"a gradient of {graph.name} has shape {shape}, but its output has {full_shape}"
+            )
 
     def _zeros(self, like: Tensor, output: int) -> Tensor:
         is_full = self.operation.graph.outputs[output].extent is Extent.FULL

@@ -15,7 +15,7 @@ ABSENT_DTYPES = (DType.FLOAT64, DType.INT64)
 
 # The base class's accessors skip Python wrappers that cost more than small kernels do.
 # Reading a shape also waits for one that depends on data, which a custom op would not.
-known_shape, dtype_of, _device = (
+known_shape, dtype_of, device_of = (
     getattr(RawTensor, name).__get__ for name in ("shape", "dtype", "device")
 )
 format_of = RawTensor.format
@@ -27,7 +27,7 @@ def describe(tensor: Tensor) -> Description:
     shape = known_shape(tensor)
     if shape is None:
         raise ValueError("a symbolic trace cannot tell this tensor's shape: use symbolic=False")
-    return shape, dtype_of(tensor), _device(tensor).logical_name
+    return shape, dtype_of(tensor), device_of(tensor).logical_name
 
 
 def engine_dtype(dtype: DType) -> Any:

@@ -4,7 +4,7 @@ from megengine import Tensor
 
 from mge_syncbn.functional import sync_batch_norm
 from mge_syncbn.module import InPlaceABNSync, NaiveSyncBatchNorm, SyncBatchNorm
-from tests.frontends.megengine.steps import batch, check_step, randomized, state_of
+from tests.frontends.megengine.steps import batch, check_step, randomized, state_of, step
 from tests.megengine_group import stand_in_group
 
 SHAPE = (4, 3, 2, 2)
@@ -94,3 +94,18 @@ def test_tracking_cannot_be_switched_on_later():
     layer.track_running_stats = True
     with pytest.raises(ValueError, match="track_running_stats was false"):
         layer(ones(*SHAPE))
+
+
+@pytest.mark.parametrize("backend", ["auto", "portable"])
+@pytest.mark.parametrize(
+    ("shape", "device", "words"),
+    [
+        ((4, 3, 2), "cpu1", "is on device cpu1"),
+        ((1, 3, 2), None, r"has shape \(1, 3, 2\), but its output has \(4, 3, 2\)"),
+        ((), None, r"has shape \(\)"),
+    ],
+)
+def test_a_gradient_that_does_not_fit_the_output_is_refused(shape, device, words, backend):
+    dy = Tensor(np.ones(shape, "float32"), device=device)
+    with pytest.raises(ValueError, match=words):
+        step(SyncBatchNorm(3, backend=backend), batch((4, 3, 2))[0], dy)
