@@ -110,9 +110,13 @@ class Job:
             yield
 
     def finish_queued(self) -> None:
+        """For a rank that is leaving, whose exceptions would be ignored."""
         if self.is_open:
-            with self.turn(self):
-                pass
+            try:
+                with self.turn(self):
+                    pass
+            except Exception as error:
+                self.abort(f"work that rank {self.rank} had queued failed: {error}")
 
     def exchange(
         self, label: bytes, peers: Sequence[int], outgoing: NDArray[Any], incoming: NDArray[Any]

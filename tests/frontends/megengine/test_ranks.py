@@ -167,3 +167,16 @@ def test_ranks_that_disagree_about_the_layer_end_the_job():
     assert finished.returncode != 0 and "returned" not in finished.stdout
     for words in ("3 channels", "4 channels", "forward", "rank"):
         assert words in finished.stderr
+
+
+def fail_in_the_queue_and_exit():
+    x = Tensor(np.ones((2, 1, 3), "float32"))
+    SyncBatchNorm(1)(x)
+    if distributed.get_rank() == 1:
+        _ = x @ x  # MegEngine reports these shapes only when it is next waited for
+
+
+def test_a_failure_that_only_the_exit_uncovers_ends_the_job():
+    finished = try_on_ranks(2, fail_in_the_queue_and_exit)
+    assert finished.returncode != 0
+    assert "work that rank 1 had queued failed" in finished.stderr
