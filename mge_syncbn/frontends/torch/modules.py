@@ -1,13 +1,17 @@
 """The layers as PyTorch modules."""
 
+import sys
+from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from mge_syncbn.comm.torch import either_group, restore_group, save_group
 from mge_syncbn.frontends.torch.layer import ALONE, normalize
 from mge_syncbn.layer import Options, check_options, describe_extras
+
+_STOCK_CONVERTER = nn.SyncBatchNorm.convert_sync_batchnorm.__code__
 
 
 class SyncBatchNorm(_BatchNorm):
@@ -89,6 +93,19 @@ class SyncBatchNorm(_BatchNorm):
         raise RuntimeError(
             "torch.jit.script cannot compile this layer: call revert_sync_batchnorm first"
         )
+
+    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
+        """PyTorch's converter makes any `_BatchNorm` plain, and calls no other method of one."""
+        if sys._getframe(1).f_code is _STOCK_CONVERTER:
+            options = check_options(self._options(self.training))
+            is_plain = options.activation == "identity" and options.stats_mode is None
+            if self.is_invertible or not is_plain:
+                raise TypeError(
+                    f"torch.nn.SyncBatchNorm.convert_sync_batchnorm would turn {self} into a plain "
+                    "batch norm, which computes something else: use "
+                    "mge_syncbn.torch.convert_sync_batchnorm in its place"
+                )
+        return super().named_children()
 
     @staticmethod
     def convert_sync_batchnorm(module: Any, process_group: Any = None) -> Any:

@@ -53,3 +53,19 @@ def test_scripted_and_parametrized_layers_are_refused():
     for layer in (torch.jit.script(nn.BatchNorm1d(3)), parametrized):
         with pytest.raises(TypeError, match="cannot convert layer '0'"):
             layers.convert_sync_batchnorm(nn.Sequential(layer))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        layers.SyncBatchNorm(3, activation="relu"),
+        layers.InPlaceABN(3, activation="identity"),
+        layers.NaiveSyncBatchNorm(3),
+    ],
+    ids=lambda layer: type(layer).__name__,
+)
+def test_the_stock_converter_may_not_change_what_a_layer_computes(layer):
+    model = nn.Sequential(layers.SyncBatchNorm(3), layer)
+    with pytest.raises(TypeError, match=f"would turn {type(layer).__name__}.* into a plain"):
+        nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    assert list(map(type, model)) == [nn.SyncBatchNorm, type(layer)]
