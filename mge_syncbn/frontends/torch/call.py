@@ -12,12 +12,17 @@ from torch import Tensor
 from mge_syncbn.codegen.abi import pack_arguments
 from mge_syncbn.comm.protocol import Communicator
 from mge_syncbn.frontends.call import BoundCall, picker
-from mge_syncbn.frontends.torch.site import Site
+from mge_syncbn.frontends.torch.site import Site, element_count
 from mge_syncbn.ir.types import Buffer, Extent
 from mge_syncbn.runtime.operation import NO_HIGHER_ORDER, Operation, Shape, Step
 from mge_syncbn.runtime.script import Script, slots
 
 Group = Communicator[Tensor] | None
+
+_KEPT_CHANGED = (
+    "a tensor kept for backward has changed its size, dtype or device since the forward call: "
+    "was the model cast or moved in between, or did a saved-tensor hook give back another tensor?"
+)
 
 
 def _in_memory(tensor: Tensor) -> Tensor:
@@ -69,6 +74,8 @@ class Call(BoundCall[Site]):
         """`run(group, *operands)` gives all the slots, without autograd."""
         operation, count = self.operation, len(self.operation.operands)
         script = Script(f"group, {slots(range(count), 'given{}')}channels={self.channels}")
+        if operation.order:
+            self._write_check_of_kept(script)
         strides, dense = script.constant(self.site.strides), script.constant(self.site.dense)
         for k, buffer in enumerate(operation.operands):
             if buffer.extent is Extent.FULL:
@@ -85,6 +92,16 @@ class Call(BoundCall[Site]):
         made = slots(range(count, len(operation.slots)))
         script.write(f"return [{slots(range(count), 'given{}')}{made}]")
         return script.function()
+
+    def _write_check_of_kept(self, script: Script) -> None:
+        """Autograd notices neither an assignment to `.data` nor what a saved-tensor hook does."""
+        site, faults = self.site, []
+        for k, buffer in enumerate(self.operation.operands):
+            size = element_count(buffer, site.shape, site.ranks) * buffer.dtype.bytes
+            is_here = f"given{k}.is_{site.torch_device.type}"
+            faults.append(f"given{k}.nbytes != {script.constant(size)} or not {is_here}")
+        message = script.constant(_KEPT_CHANGED)
+        script.write(f"if {' or '.join(faults) or False}: raise RuntimeError({message})")
 
     def _write_launch(self, script: Script, step: Step) -> None:
         site, device = self.site, self.site.device

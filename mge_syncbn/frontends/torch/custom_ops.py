@@ -5,7 +5,6 @@ running statistics are copied from there. Each op exists twice. The one for seve
 ordered effect, so that no compiler drops, repeats or reorders its collective.
 """
 
-import math
 from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -18,7 +17,13 @@ from torch.distributed.distributed_c10d import _resolve_process_group
 from mge_syncbn.comm.torch import OverTorch, communicator
 from mge_syncbn.frontends.torch.call import Call
 from mge_syncbn.frontends.torch.layer_call import layer_call, prepare_with_shapes
-from mge_syncbn.frontends.torch.site import dense_strides, describe, describe_all, is_channels_last
+from mge_syncbn.frontends.torch.site import (
+    dense_strides,
+    describe,
+    describe_all,
+    element_count,
+    is_channels_last,
+)
 from mge_syncbn.ir.types import Buffer, Extent
 from mge_syncbn.layer import ROLES, Options
 from mge_syncbn.runtime.operation import Operation, Shape
@@ -67,17 +72,12 @@ class _Settings(NamedTuple):
         prepared, shapes = prepare_with_shapes(described, self.options, self.ranks)
         return prepared.operation, shapes
 
-    def size(self, buffer: Buffer, shape: Shape) -> tuple[int, torch.dtype]:
-        rows = self.ranks if buffer.gathered else 1
-        is_full = buffer.extent is Extent.FULL
-        count = math.prod(shape) if is_full else rows * buffer.span.count(shape[1])
-        return count, getattr(torch, buffer.dtype.value)
-
     def fakes(self, buffers: Sequence[Buffer], shapes: Sequence[Shape], x: Tensor) -> list[Tensor]:
         """Stand-ins for `buffers`, the first of which have `shapes`. The rest are packs."""
         strides, fakes = dense_strides(x.shape, self.is_channels_last), []
         for buffer, shape in zip_longest(buffers, shapes):
-            count, dtype = self.size(buffer, x.shape)
+            count = element_count(buffer, x.shape, self.ranks)
+            dtype = getattr(torch, buffer.dtype.value)
             if buffer.extent is Extent.FULL:
                 fakes.append(x.new_empty_strided(x.shape, strides, dtype=dtype))
             else:
@@ -115,8 +115,7 @@ def _backward(
     derivative = call.operation.derivative(tuple(wanted), call.operation.has_gradient)
     assert derivative is not None
     # A compiler's cache may hold a graph from a release whose operations kept other tensors.
-    expected = [settings.size(buffer, call.site.shape) for buffer in derivative.operation.operands]
-    if [(operand.numel(), operand.dtype) for operand in operands] != expected:
+    if len(operands) != len(derivative.operation.operands):
         raise RuntimeError("the graph kept other tensors than backward needs: compile it afresh")
     slots = call.backward_call(derivative).run(settings.peers(), *operands)
     return slots[derivative.operation.outputs]
@@ -173,8 +172,8 @@ def _differentiate(ctx: Any, cotangents: list[Tensor]) -> tuple[Any, ...]:
     return tuple(map(gradients.get, range(len(ROLES) + len(ctx.arguments))))
 
 
-def _define(name: str, tensors: str, run: Any, fake: Any) -> tuple[Any, Any]:
-    """The op for one rank, and the op for several."""
+def _define(name: str, tensors: str, run: Any, fake: Any) -> dict[bool, Any]:
+    """The ops, by whether they span several ranks."""
     schema = f"({tensors}, {_SETTINGS}) -> Tensor[]"
     local, synchronized = (
         torch.library.custom_op(f"mge_syncbn::{each}", run, mutates_args=(), schema=schema)
@@ -183,7 +182,7 @@ def _define(name: str, tensors: str, run: Any, fake: Any) -> tuple[Any, Any]:
     local.register_fake(fake)
     synchronized.register_fake(fake)
     synchronized.register_effect(EffectType.ORDERED)
-    return local, synchronized
+    return {False: local, True: synchronized}
 
 
 _FORWARD = _define(
@@ -195,7 +194,7 @@ _BACKWARD = _define(
     _backward,
     _fake_backward,
 )
-for _op in _FORWARD:
+for _op in _FORWARD.values():
     _op.register_autograd(_differentiate, setup_context=_keep_for_backward)
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from mge_syncbn.ir.types import Layout
+from mge_syncbn.ir.types import Buffer, Extent, Layout
 from mge_syncbn.layer import Description
 from mge_syncbn.runtime.cpu import cpu
 from mge_syncbn.runtime.kernel import Device, preferred_layout
@@ -51,6 +51,12 @@ def dense_strides(shape: Shape, is_last: bool) -> Shape:
     order = [0, *axes[2:], 1] if is_last else axes
     sizes = [torch.sym_max(shape[axis], 1) for axis in order]
     return tuple(math.prod(sizes[order.index(axis) + 1 :]) for axis in axes)
+
+
+def element_count(buffer: Buffer, shape: Shape, ranks: int) -> int:
+    if buffer.extent is Extent.FULL:
+        return math.prod(shape)
+    return (ranks if buffer.gathered else 1) * buffer.span.count(shape[1])
 
 
 def _same_order(shape: Shape, strides: Shape, others: Shape) -> bool:

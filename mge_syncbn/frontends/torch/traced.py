@@ -47,7 +47,8 @@ def normalize_traced(
         describe(tensors[0])  # raises
     mode = needs_stock_ops(tensors)
     updates = options.training and any(tensor is not None for tensor in tensors[4:])
-    if (mode or torch.compiler.is_exporting()) and not updates and peers is None:
+    # In PyTorch 2.11, is_exporting() is true under torch.compile too.
+    if (mode or torch.compiler._is_exporting_flag) and not updates and peers is None:
         return _normalize_with_stock_ops(tensors, check_options(options))
     if mode:
         raise RuntimeError(

@@ -104,3 +104,19 @@ def test_checkpointing(kind, use_reentrant):
         run(x).backward(random(x.shape, seed=1))
         found.append([x.grad, *(parameter.grad for parameter in model.parameters())])
     assert_close(*found)
+
+
+def test_a_layer_cast_between_forward_and_backward_is_refused():
+    layer = SyncBatchNorm(3)
+    y = layer(random((4, 3, 5)).requires_grad_())
+    layer.half()
+    with pytest.raises(RuntimeError, match="changed its size, dtype or device"):
+        y.sum().backward()
+
+
+@pytest.mark.parametrize("pack", [torch.Tensor.bfloat16, lambda t: t[:1], lambda t: t.to("meta")])
+def test_a_hook_that_does_not_restore_a_saved_tensor_is_refused(pack):
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        y = SyncBatchNorm(3)(random((4, 3, 5)))
+    with pytest.raises(RuntimeError, match="changed its size, dtype or device"):
+        y.sum().backward()

@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from mge_syncbn.comm.torch import SavedGroup
+from mge_syncbn.comm.torch import _ALL_GATHER, SavedGroup
 from mge_syncbn.torch import (
     InPlaceABN,
     InPlaceABNSync,
@@ -39,13 +39,13 @@ from tests.reference import relative_error
 @contextmanager
 def collectives():
     """The lengths of the messages sent meanwhile."""
-    lengths, gather = [], dist.all_gather_single
+    lengths, gather = [], getattr(dist, _ALL_GATHER)
 
     def counted(gathered, message, group):
         lengths.append(len(message))
         gather(gathered, message, group)
 
-    with mock.patch.object(dist, "all_gather_single", counted):
+    with mock.patch.object(dist, _ALL_GATHER, counted):
         yield lengths
 
 

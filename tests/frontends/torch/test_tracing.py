@@ -104,14 +104,21 @@ def test_a_tensor_subclass_is_kept_but_has_no_second_order():
         dx.square().sum().backward()
 
 
-def test_the_backward_op_checks_what_it_is_given():
+@pytest.mark.parametrize(
+    ("shorten", "message"),
+    [
+        (lambda kept: kept[1:], "kept other tensors"),
+        (lambda kept: [tensor[1:] for tensor in kept], "changed its size"),
+    ],
+)
+def test_the_backward_op_checks_what_it_is_given(shorten, message):
     class Shortening(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, arguments, keywords=None):
             if op is torch.ops.mge_syncbn.batch_norm_backward.default:
-                arguments = (arguments[0], [kept[1:] for kept in arguments[1]], *arguments[2:])
+                arguments = (arguments[0], shorten(arguments[1]), *arguments[2:])
             return op(*arguments, **keywords or {})
 
-    with Shortening(), pytest.raises(RuntimeError, match="kept other tensors"):
+    with Shortening(), pytest.raises(RuntimeError, match=message):
         SyncBatchNorm(3)(random(SHAPE)).sum().backward()
 
 
