@@ -16,7 +16,7 @@ from mge_syncbn.codegen.expressions import Expressions
 from mge_syncbn.codegen.frame import Frame
 from mge_syncbn.codegen.gpu.block import Block, declare_shared_memory
 from mge_syncbn.codegen.gpu.schedule import THREADS, Schedule, Variant, variants
-from mge_syncbn.codegen.gpu.sweeps import ColumnSweep, RowSweep
+from mge_syncbn.codegen.gpu.sweeps import ColumnSweep, RowSweep, body_cost
 from mge_syncbn.codegen.gpu.workspace import Workspace
 from mge_syncbn.ir.nodes import Node
 from mge_syncbn.ir.types import Layout
@@ -25,6 +25,7 @@ from mge_syncbn.passes.fuse import Fused, Phase
 EVERY_STAGE = -1
 MERGE_UNROLL = 8
 RESIDENT_BLOCKS = 2  # on each multiprocessor, which leaves a thread 128 registers
+CROWDED_COST = 512  # of a body over all its lanes: a longer one may need more registers
 
 
 def stage_count(fused: Fused) -> int:
@@ -37,6 +38,13 @@ def argument_count(fused: Fused) -> int:
     return Argument.NUMBERS + max(numbers, default=0)
 
 
+def _resident_blocks(fused: Fused, variant: Variant) -> int:
+    """Down columns, each lane also holds operands and sums of its own."""
+    longest = max(body_cost(phase.sweep) for phase in fused.phases)
+    is_crowded = not variant.follows_rows and longest * variant.lanes > CROWDED_COST
+    return 1 if is_crowded else RESIDENT_BLOCKS
+
+
 class Kernel:
     """Its parameters are the buffers, the arguments, the schedule and the stage: 64 bits each."""
 
@@ -47,7 +55,8 @@ class Kernel:
         self.code = code = Code(module, variant.name, VOID, *[PTR] * len(buffers), *[I64] * words)
         code.function.calling_convention = "ptx_kernel"
         # Without the second bound, ptxas spills registers to fit more blocks.
-        for bound, number in {"maxntidx": THREADS, "minctasm": RESIDENT_BLOCKS}.items():
+        bounds = {"maxntidx": THREADS, "minctasm": _resident_blocks(fused, variant)}
+        for bound, number in bounds.items():
             module.add_named_metadata("nvvm.annotations", [code.function, bound, I32(number)])
 
         pointers = dict(zip(buffers, code.parameters, strict=False))

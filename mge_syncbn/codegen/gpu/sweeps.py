@@ -18,7 +18,18 @@ from mge_syncbn.passes.fuse import Sweep
 
 UNROLL = 4  # loads of each tensor that a thread has in flight
 UNROLLED_COST = 24  # a longer body needs the registers for itself
+UNROLLED_LANES_COST = 96  # over all its lanes: a longer body leaves room for half the loads
 RUN = 256  # steps that are summed before their total moves to float64
+
+
+def body_cost(sweep: Sweep) -> int:
+    return cost(node for node in sweep.nodes if node.is_full)
+
+
+def _unroll(sweep: Sweep, lanes: int) -> int:
+    if body_cost(sweep) > UNROLLED_COST:
+        return 1
+    return UNROLL if body_cost(sweep) * lanes <= UNROLLED_LANES_COST else UNROLL // 2
 
 
 class Walk(NamedTuple):
@@ -34,7 +45,6 @@ class Body:
     def __init__(self, frame: Frame, block: Block, schedule: Schedule, sweep: Sweep) -> None:
         self.frame, self.block, self.schedule, self.sweep = frame, block, schedule, sweep
         self.code = frame.code
-        self.unroll = UNROLL if cost(n for n in sweep.nodes if n.is_full) <= UNROLLED_COST else 1
         # The last sweep starts on what the sweep before it left in cache.
         self.is_backwards = not sweep.sums
         self.shares = {total: Variable(self.code.constant(F64, 0)) for total in sweep.sums}
@@ -55,7 +65,7 @@ class Body:
                 total: Variable(code.constant(LLVM_TYPES[total.args[0].dtype], 0, walk.lanes))
                 for total in self.sweep.sums
             }
-            for count in sorted({self.unroll, 1}, reverse=True):
+            for count in sorted({_unroll(self.sweep, walk.lanes), 1}, reverse=True):
                 self._steps(walk, count, left, operands, running)
             for total, lanes in running.items():
                 self.shares[total].value += self._share(lanes.value)

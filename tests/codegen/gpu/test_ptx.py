@@ -30,10 +30,10 @@ cached_ptx = functools.cache(ptx)
 
 
 def layer_segments(dtype, **options):
-    """Forward and backward. An activation comes with a residual."""
+    """Forward and backward. An activation comes with a residual, where it may."""
     (x, *small), _ = layer_inputs((2, 3, 4), dtype)
     tensors = dict(zip(("weight", "bias", "running_mean", "running_var"), small, strict=True))
-    residual = x if options.get("activation") else None
+    residual = x if options.get("activation") and not options.get("is_invertible") else None
     operation = prepare_layer({"x": x, "residual": residual, **tensors}, **options).operation
     return operation.plan.segments + layer_derivative(operation).operation.plan.segments
 
@@ -73,6 +73,8 @@ def test_every_variant_assembles_without_spills(ptxas, sm, dtype, layout):
     [
         ("sm_75", "float16", "nhwc", {"is_synchronized": True, "activation": "relu"}),
         ("sm_80", "bfloat16", "nhwc", {"activation": "silu"}),
+        ("sm_90", "float16", "nchw", {"activation": "elu", "is_invertible": True}),
+        ("sm_90", "bfloat16", "nhwc", {"activation": "leaky_relu", "training": False}),
         ("sm_90", "float32", "nchw", {"is_synchronized": True}),
     ],
 )
