@@ -42,14 +42,20 @@ def _round(x: Value) -> Value:
     return (x + shifter) - shifter
 
 
+def _split_exp(x: Value) -> tuple[Value, Value]:
+    """The whole number k and the small m for which exp(x) is (1 + m) * 2 ** k."""
+    form = FORMATS[x.element]
+    exponent = _round(x * (1 / math.log(2)))
+    rest = exponent.fma(-LN2_LOW, exponent.fma(-LN2_HIGH, x))
+    terms = [1 / math.factorial(k + 1) for k in range(form.exp_terms)]
+    return exponent, rest * _polynomial(rest, terms)
+
+
 def _exp_parts(x: Value) -> tuple[Value, Value]:
     """exp(x), and expm1(x) for |x| < ln(2) / 2."""
     form = FORMATS[x.element]
     limit = (form.bias + form.fraction_bits + 2) * math.log(2)
-    x = x.at_least(-limit).at_most(limit)
-    exponent = _round(x * (1 / math.log(2)))
-    rest = exponent.fma(-LN2_LOW, exponent.fma(-LN2_HIGH, x))
-    series = rest * _polynomial(rest, [1 / math.factorial(k + 1) for k in range(form.exp_terms)])
+    exponent, series = _split_exp(x.at_least(-limit).at_most(limit))
     # Two factors, because 2 ** exponent alone may overflow or be subnormal.
     half = _round(exponent * 0.5)
     return (series + 1) * _power_of_two(half) * _power_of_two(exponent - half), series
@@ -62,6 +68,13 @@ def exp(x: Value) -> Value:
 def expm1(x: Value) -> Value:
     whole, near_zero = _exp_parts(x)
     return (x.intrinsic("fabs") < 0.34).select(near_zero, whole - 1)
+
+
+def sigmoid(x: Value) -> Value:
+    """Beside 1, exp needs no subnormal results, and may reach infinity a little early."""
+    bias = FORMATS[x.element].bias
+    exponent, series = _split_exp((-x).at_least(-64).at_most((bias + 1) * math.log(2)))
+    return 1 / (series + 1).fma(_power_of_two(exponent), 1)
 
 
 def log(x: Value) -> Value:

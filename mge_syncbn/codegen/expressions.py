@@ -24,7 +24,7 @@ INSTRUCTIONS: dict[str, Callable[..., Value]] = {
     "expm1": elementary.expm1,
     "log": elementary.log,
     "log1p": elementary.log1p,
-    "sigmoid": lambda a: 1 / (elementary.exp(-a) + 1),
+    "sigmoid": elementary.sigmoid,
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
