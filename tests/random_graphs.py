@@ -191,7 +191,9 @@ class RandomGraph:
 
         def loss(distance):
             pairs = zip(inputs, directions, strict=True)
-            moved = [np.asarray(a, np.float64) + distance * np.asarray(d, np.float64) for a, d in pairs]
+            moved = [
+                np.asarray(a, np.float64) + distance * np.asarray(d, np.float64) for a, d in pairs
+            ]
             return sum(map(np.vdot, self.evaluate(moved), cotangents))
 
         return (loss(step) - loss(-step)) / (2 * step)
