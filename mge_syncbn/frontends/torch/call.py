@@ -85,7 +85,8 @@ class Call(BoundCall[Site]):
                 value = f"given{k} if given{k}.is_contiguous() else {copy}(given{k})"
             else:
                 value = f"given{k}.contiguous()"
-            script.write(f"s{k} = {value}")
+            # A lazily negated view holds the opposite numbers in memory.
+            script.write(f"s{k} = {value}", f"if s{k}.is_neg(): s{k} = s{k}.resolve_neg()")
         operation.write_steps(script, partial(self._write_launch, script))
         for k in self._overwrites.values():
             script.write(f"if s{k} is not given{k}: given{k}.copy_(s{k})")

@@ -120,3 +120,11 @@ def test_a_hook_that_does_not_restore_a_saved_tensor_is_refused(pack):
         y = SyncBatchNorm(3)(random((4, 3, 5)))
     with pytest.raises(RuntimeError, match="changed its size, dtype or device"):
         y.sum().backward()
+
+
+def test_lazily_negated_tensors_keep_their_sign():
+    weight, mean = (torch.tensor([value * -1j]).conj().imag for value in (2, 10))
+    assert weight.is_neg() and weight.is_contiguous()
+    y = sync_batch_norm(torch.tensor([[1.0], [3.0]]), mean, torch.ones(1), weight, training=True)
+    assert y.flatten().tolist() == pytest.approx([-2, 2], rel=1e-4)
+    assert mean.item() == pytest.approx(9.2)
