@@ -23,6 +23,8 @@ ROLES = {
     "count": Extent.SCALAR,
 }
 
+ALONE: Any = object()  # the group of a layer whose statistics are local
+
 Description = tuple[tuple[int, ...], Hashable, Hashable]  # a tensor's shape, dtype and device
 
 

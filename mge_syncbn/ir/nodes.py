@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -216,7 +216,6 @@ def substitute(roots: Iterable[Node], replacements: Mapping[Node, Node]) -> list
     return [new[root] for root in roots]
 
 
-def loaded_buffers(roots: Iterable[Node], known: Container[Node] = ()) -> list[Buffer]:
-    """The buffers that must be read to compute `roots`, given the values of `known`."""
-    nodes = walk(roots, known.__contains__)
-    return list(dict.fromkeys(node.attr.buffer for node in nodes if node.op == "load"))
+def loaded_buffers(roots: Iterable[Node]) -> list[Buffer]:
+    """The buffers that must be read to compute `roots`."""
+    return list(dict.fromkeys(node.attr.buffer for node in walk(roots) if node.op == "load"))

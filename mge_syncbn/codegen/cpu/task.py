@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from mge_syncbn.codegen.builder import F64, I1, I32, Pointer, Value, Variable
+from mge_syncbn.codegen.builder import F64, Pointer, Value, Variable, memory_type
 from mge_syncbn.codegen.conversions import LLVM_TYPES
 from mge_syncbn.codegen.cpu.schedule import Schedule
 from mge_syncbn.codegen.frame import Frame
 from mge_syncbn.ir.nodes import Node
-from mge_syncbn.ir.types import DType, Layout
+from mge_syncbn.ir.types import Layout
 from mge_syncbn.passes.fuse import Fused, Phase, Sweep
 
 CHANNEL_LANES = 4
@@ -60,14 +60,14 @@ class Task:
                 self.partials(total, self.part)[column] = code.constant(F64, 0, CHANNEL_LANES)
 
     def _operand_row(self, index: int, operand: Node) -> Pointer:
-        element = I32 if operand.dtype is DType.BOOL else LLVM_TYPES[operand.dtype]
+        element = memory_type(LLVM_TYPES[operand.dtype])
         return (self.block.of(F64) + self.schedule.pitch * index).of(element)
 
     def load_operands(self, sweep: Sweep, column: Value, lanes: int) -> dict[Node, Value]:
         loaded = {}
         for index, operand in enumerate(sweep.operands):
             value = (self._operand_row(index, operand) + column).load(lanes)
-            loaded[operand] = value.to(I1) if operand.dtype is DType.BOOL else value
+            loaded[operand] = value.to(LLVM_TYPES[operand.dtype])
         return loaded
 
     def emit_channel_arithmetic(self, phase: Phase) -> None:

@@ -1,7 +1,6 @@
 """The layer on MegEngine tensors."""
 
 from functools import lru_cache
-from typing import Any
 
 from megengine import Tensor
 from megengine.core.tensor import amp
@@ -12,9 +11,7 @@ from mge_syncbn.frontends.megengine.placement import from_site, place, to_site
 from mge_syncbn.frontends.megengine.routes import current_mode, device_for
 from mge_syncbn.frontends.megengine.site import EAGER
 from mge_syncbn.frontends.megengine.tensors import describe, format_of
-from mge_syncbn.layer import Description, Options, Prepared, check_options, prepare
-
-ALONE: Any = object()  # the group of a layer whose statistics are local
+from mge_syncbn.layer import ALONE, Description, Options, Prepared, check_options, prepare
 
 
 @lru_cache(maxsize=1024)

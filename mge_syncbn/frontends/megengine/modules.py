@@ -8,9 +8,9 @@ from megengine.distributed import WORLD
 from megengine.traced_module import register_as_builtin
 
 from mge_syncbn.comm.megengine import AnyGroup
-from mge_syncbn.frontends.megengine.layer import ALONE, normalize
+from mge_syncbn.frontends.megengine.layer import normalize
 from mge_syncbn.frontends.megengine.routes import BACKENDS
-from mge_syncbn.layer import Options, check_options, choice, describe_extras
+from mge_syncbn.layer import ALONE, Options, check_options, choice, describe_extras
 
 
 class SyncBatchNorm(M.SyncBatchNorm):

@@ -11,9 +11,7 @@ from mge_syncbn.frontends.torch.layer_call import layer_call
 from mge_syncbn.frontends.torch.modes import is_intercepted
 from mge_syncbn.frontends.torch.site import describe_all
 from mge_syncbn.frontends.torch.traced import normalize_traced
-from mge_syncbn.layer import Options
-
-ALONE: Any = object()  # the group of a layer whose statistics are local
+from mge_syncbn.layer import ALONE, Options
 
 
 def _may_overwrite(x: Tensor) -> bool:

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from mge_syncbn.comm.torch import either_group, restore_group, save_group
-from mge_syncbn.frontends.torch.layer import ALONE, normalize
-from mge_syncbn.layer import Options, check_options, describe_extras
+from mge_syncbn.frontends.torch.layer import normalize
+from mge_syncbn.layer import ALONE, Options, check_options, describe_extras
 
 _STOCK_CONVERTER = nn.SyncBatchNorm.convert_sync_batchnorm.__code__
 
