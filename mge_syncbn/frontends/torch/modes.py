@@ -21,8 +21,14 @@ def is_intercepted(tensor: Tensor) -> bool:
     )
 
 
+@torch.compiler.assume_constant_result
+def is_exporting() -> bool:
+    """Asked outside the trace, where PyTorch 2.11 would say yes under torch.compile too."""
+    return bool(torch.compiler.is_exporting())
+
+
 def is_traced_to_graph() -> bool:
-    return bool(is_dynamo_compiling() or torch.compiler._is_exporting_flag or _is_tracing())
+    return bool(is_dynamo_compiling() or is_exporting() or _is_tracing())
 
 
 def needs_stock_ops(tensors: tuple[Tensor | None, ...]) -> str | None:

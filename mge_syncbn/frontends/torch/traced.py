@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from mge_syncbn.comm.torch import OverTorch
 from mge_syncbn.frontends.torch.custom_ops import normalize_with_custom_ops
-from mge_syncbn.frontends.torch.modes import needs_stock_ops
+from mge_syncbn.frontends.torch.modes import is_exporting, needs_stock_ops
 from mge_syncbn.frontends.torch.site import describe, describe_all
 from mge_syncbn.layer import ROLES, Options, check_options, check_tensors
 from mge_syncbn.stages import UPDATED
@@ -49,8 +49,7 @@ def normalize_traced(
     mode = needs_stock_ops(tensors)
     by_role = dict(zip(ROLES, tensors, strict=True))
     updates = options.training and any(by_role[role] is not None for role in UPDATED)
-    # In PyTorch 2.11, is_exporting() is true under torch.compile too.
-    if (mode or torch.compiler._is_exporting_flag) and not updates and peers is None:
+    if (mode or is_exporting()) and not updates and peers is None:
         return _normalize_with_stock_ops(tensors, check_options(options))
     if mode:
         raise RuntimeError(
