@@ -8,8 +8,8 @@ from megengine import Tensor
 from megengine.distributed import WORLD
 
 from mge_syncbn.comm import mpi
-from mge_syncbn.comm.data_parallel import GradientReducer, broadcast_in_place
-from mge_syncbn.comm.megengine import AnyGroup, resolve_group
+from mge_syncbn.frontends.megengine.data_parallel import GradientReducer, broadcast_in_place
+from mge_syncbn.frontends.megengine.groups import AnyGroup, resolve_group
 
 __all__ = ["WORLD", "bcast_list_", "get_rank", "get_world_size", "make_allreduce_cb", "new_group"]
 

@@ -4,7 +4,7 @@ from megengine import Tensor
 from megengine.distributed import WORLD
 from megengine.traced_module import wrap
 
-from mge_syncbn.comm.megengine import AnyGroup
+from mge_syncbn.frontends.megengine.groups import AnyGroup
 from mge_syncbn.frontends.megengine.layer import normalize
 from mge_syncbn.layer import Options
 

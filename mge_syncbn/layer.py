@@ -10,7 +10,7 @@ from mge_syncbn.choices import choice
 from mge_syncbn.dsl.instantiate import Context
 from mge_syncbn.ir.types import MAX_NDIM, Buffer, DType, Extent
 from mge_syncbn.runtime.operation import Operation, operation_for
-from mge_syncbn.stages import ACTIVATIONS, EPS_MODES, Origin, Variant, Weighting, layer_graph
+from mge_syncbn.stages import ACTIVATIONS, EPS_MODES, Centring, Variant, Weighting, layer_graph
 
 # The tensors of a call, in the order that front ends pass them.
 ROLES = {
@@ -175,7 +175,11 @@ def prepare(
         eps_mode=options.eps_mode,
         activation=str(options.activation),
         weighting=weightings[options.stats_mode if is_synchronized else None],
-        origin=Origin.MEAN if not has_float64 else Origin.SAMPLE if is_wide else Origin.ZERO,
+        centring=Centring.MEAN
+        if not has_float64
+        else Centring.SAMPLE
+        if is_wide
+        else Centring.ZERO,
         is_invertible=options.is_invertible,
         is_cumulative=is_cumulative,
     )

@@ -113,7 +113,7 @@ class Weighting(Enum):
     BATCH = auto()
 
 
-class Origin(Enum):
+class Centring(Enum):
     """What x is measured from when its sums are taken. Plain sums need digits to spare.
 
     Passes centre what any graph needs: a sum of squares in `precision`, its gradient in `autodiff`.
@@ -129,7 +129,7 @@ class Variant(NamedTuple):
     eps_mode: str
     activation: str
     weighting: Weighting
-    origin: Origin
+    centring: Centring
     is_invertible: bool  # in-place ABN: backward reads y, not x
     is_cumulative: bool  # running statistics are the plain average over `count` batches
 
@@ -147,9 +147,9 @@ def _local_sums(
     stage0: Subgraph, x: Node, variant: Variant, context: Context
 ) -> tuple[Node, Node, list[Node]]:
     """This rank's origin, a centre that all share, and its size, x1s and x2s of `x - centre`."""
-    if variant.origin is Origin.ZERO:
+    if variant.centring is Centring.ZERO:
         return const(0), const(0), _weighted_sums(stage0, x, variant, context)
-    if variant.origin is Origin.SAMPLE:
+    if variant.centring is Centring.SAMPLE:
         origin = make("sample", x, attr=SAMPLE_POSITIONS[0])
     else:
         # The second term mends the first one's float32 rounding, which a constant channel shows.

@@ -8,8 +8,8 @@ from megengine.module.batchnorm import _BatchNorm
 from megengine.module.module import _expand_structure
 from megengine.traced_module import register_supported_type
 
-from mge_syncbn.comm.megengine import AnyGroup
 from mge_syncbn.frontends.convert import Converter, Module, Origin
+from mge_syncbn.frontends.megengine.groups import AnyGroup
 from mge_syncbn.frontends.megengine.modules import SyncBatchNorm
 
 register_supported_type(Origin)  # so that a converted model can be traced and saved

@@ -6,12 +6,13 @@ from megengine import Tensor
 from megengine.core._imperative_rt.core2 import Tensor as RawTensor
 from megengine.core.tensor import amp
 
-from mge_syncbn.comm.megengine import AnyGroup, communicator
 from mge_syncbn.frontends.megengine.call import Call
+from mge_syncbn.frontends.megengine.groups import AnyGroup
 from mge_syncbn.frontends.megengine.placement import from_site, place, to_site
 from mge_syncbn.frontends.megengine.routes import current_mode, device_for
 from mge_syncbn.frontends.megengine.site import EAGER
 from mge_syncbn.frontends.megengine.tensors import describe, format_of
+from mge_syncbn.frontends.megengine.transports import communicator
 from mge_syncbn.layer import ALONE, Description, Options, Prepared, check_options, prepare
 
 

@@ -8,7 +8,7 @@ from megengine.distributed import WORLD
 from megengine.traced_module import register_as_builtin
 
 from mge_syncbn.choices import choice
-from mge_syncbn.comm.megengine import AnyGroup
+from mge_syncbn.frontends.megengine.groups import AnyGroup
 from mge_syncbn.frontends.megengine.layer import normalize
 from mge_syncbn.frontends.megengine.routes import BACKENDS
 from mge_syncbn.layer import ALONE, Options, check_options, describe_extras

@@ -9,12 +9,13 @@ from megengine import Tensor
 from megengine.core._imperative_rt.core2 import full_sync
 
 from mge_syncbn.comm.environment import timeout
-from mge_syncbn.comm.megengine import OverMpi, refuse_trace
 from mge_syncbn.comm.mpi import MpiGroup
 from mge_syncbn.comm.mpi_job import Job, current_job
 from mge_syncbn.comm.protocol import Purpose
 from mge_syncbn.frontends.megengine import bridge
+from mge_syncbn.frontends.megengine.groups import refuse_trace
 from mge_syncbn.frontends.megengine.site import Launcher, Site
+from mge_syncbn.frontends.megengine.transports import OverMpi
 from mge_syncbn.runtime.operation import Gather, Launch, Operation, Shape
 
 

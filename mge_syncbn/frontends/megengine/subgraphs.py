@@ -5,11 +5,12 @@ from typing import Any
 
 from megengine import Tensor
 
-from mge_syncbn.comm.megengine import AnyGroup, communicator
 from mge_syncbn.dsl.record import Record
+from mge_syncbn.frontends.megengine.groups import AnyGroup
 from mge_syncbn.frontends.megengine.placement import from_site, place, to_site
 from mge_syncbn.frontends.megengine.routes import current_mode, device_for
 from mge_syncbn.frontends.megengine.tensors import ABSENT_DTYPES, describe, engine_dtype, format_of
+from mge_syncbn.frontends.megengine.transports import communicator
 from mge_syncbn.frontends.subgraphs import communicates, is_number, numbers_among, specialise
 from mge_syncbn.ir.types import DType, Extent
 

@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm, _LazyNormBase
 
-from mge_syncbn.comm.torch import either_group
 from mge_syncbn.frontends.convert import Converter, Module
+from mge_syncbn.frontends.torch.groups import either_group
 from mge_syncbn.frontends.torch.modules import SyncBatchNorm
 
 

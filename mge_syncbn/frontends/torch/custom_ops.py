@@ -15,8 +15,8 @@ from torch import Tensor
 from torch._library.effects import EffectType
 from torch.distributed.distributed_c10d import _resolve_process_group
 
-from mge_syncbn.comm.torch import OverTorch, communicator
 from mge_syncbn.frontends.torch.call import Call
+from mge_syncbn.frontends.torch.groups import OverTorch, communicator
 from mge_syncbn.frontends.torch.layer_call import layer_call
 from mge_syncbn.frontends.torch.site import dense_strides, describe, describe_all, is_channels_last
 from mge_syncbn.ir.types import Buffer, Extent

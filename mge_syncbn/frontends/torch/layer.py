@@ -7,7 +7,7 @@ from torch import Tensor
 from torch._C import _any_requires_grad, is_grad_enabled
 from torch._C._autograd import CreationMeta, _get_creation_meta
 
-from mge_syncbn.comm.torch import communicator
+from mge_syncbn.frontends.torch.groups import communicator
 from mge_syncbn.frontends.torch.layer_call import eager_call
 from mge_syncbn.frontends.torch.modes import is_intercepted, is_traced_to_graph
 from mge_syncbn.frontends.torch.traced import normalize_traced

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from mge_syncbn.comm.torch import either_group, restore_group, save_group
+from mge_syncbn.frontends.torch.groups import either_group, restore_group, save_group
 from mge_syncbn.frontends.torch.layer import normalize
 from mge_syncbn.layer import ALONE, Options, check_options, describe_extras
 

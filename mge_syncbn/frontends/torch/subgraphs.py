@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from mge_syncbn.comm.torch import communicator
 from mge_syncbn.dsl.record import Record
 from mge_syncbn.frontends.subgraphs import (
     Specialised,
@@ -18,6 +17,7 @@ from mge_syncbn.frontends.subgraphs import (
     specialise,
 )
 from mge_syncbn.frontends.torch.call import Call
+from mge_syncbn.frontends.torch.groups import communicator
 from mge_syncbn.frontends.torch.modes import is_intercepted, needs_stock_ops
 from mge_syncbn.frontends.torch.site import describe, locate
 from mge_syncbn.layer import Description

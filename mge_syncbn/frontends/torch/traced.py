@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from mge_syncbn.comm.torch import OverTorch
 from mge_syncbn.frontends.torch.custom_ops import normalize_with_custom_ops
+from mge_syncbn.frontends.torch.groups import OverTorch
 from mge_syncbn.frontends.torch.modes import is_exporting, needs_stock_ops
 from mge_syncbn.frontends.torch.site import describe, describe_all
 from mge_syncbn.layer import ROLES, Options, check_options, check_tensors

@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from mge_syncbn.comm.torch import _ALL_GATHER, SavedGroup
+from mge_syncbn.frontends.torch.groups import _ALL_GATHER, SavedGroup
 from mge_syncbn.torch import (
     InPlaceABN,
     InPlaceABNSync,

@@ -1,17 +1,14 @@
-"""Communicators for MegEngine tensors: over MegEngine's own groups, or over MPI."""
+"""What a group stands for in this process: MegEngine's own ranks, or MPI's."""
 
 import functools
-from dataclasses import dataclass
 from typing import TypeAlias
 
-from megengine import Tensor
 from megengine.distributed import WORLD, Group, is_distributed
-from megengine.distributed.functional import all_gather
 from megengine.jit.tracing import is_tracing
 
 from mge_syncbn.comm import mpi
 from mge_syncbn.comm.mpi import MpiGroup
-from mge_syncbn.comm.protocol import Communicator, Purpose
+from mge_syncbn.comm.protocol import Purpose
 
 AnyGroup: TypeAlias = Group | MpiGroup | None
 
@@ -34,17 +31,6 @@ def resolve_group(group: AnyGroup) -> AnyGroup:
     return resolve_group(_mpi_group(tuple(group.proc_ranks)))
 
 
-def communicator(group: AnyGroup) -> Communicator[Tensor] | None:
-    """How this rank reaches the rest of `group`, or None if there is nobody else."""
-    resolved = resolve_group(group)
-    if resolved is None:
-        return None
-    kind = OverMpi if isinstance(resolved, MpiGroup) else _OverMegEngine
-    # Asking for the rank also refuses a group that this rank is not in.
-    rank, size = resolved.rank, resolved.size
-    return kind(resolved, rank, size) if size > 1 else None
-
-
 def refuse_trace(purpose: Purpose | str) -> None:
     """A trace would replay a first result from the host, or reorder the rounds in its queue."""
     if is_tracing():
@@ -52,28 +38,6 @@ def refuse_trace(purpose: Purpose | str) -> None:
             f"jit.trace cannot record {purpose} across MPI ranks. Run this step without "
             "jit.trace, or on a group of megengine.distributed."
         )
-
-
-@dataclass(slots=True)
-class _OverMegEngine:
-    group: Group
-    rank: int
-    size: int
-
-    def gather(self, message: Tensor, purpose: Purpose) -> Tensor:
-        # Without a device, the op runs on the message's stream, in order with our kernels.
-        return all_gather(message, self.group)
-
-
-@dataclass(slots=True)
-class OverMpi:
-    group: MpiGroup
-    rank: int
-    size: int
-
-    def gather(self, message: Tensor, purpose: Purpose) -> Tensor:
-        refuse_trace(purpose)
-        return Tensor(self.group.gather(message.numpy(), purpose), device=message.device)
 
 
 def _is_copy_of_world(group: Group) -> bool:

@@ -10,8 +10,8 @@ from megengine.autodiff.grad_manager import GradManager, get_backwarding_grad_ma
 from megengine.utils.future import Future
 from numpy.typing import NDArray
 
-from mge_syncbn.comm.megengine import refuse_trace
 from mge_syncbn.comm.mpi import MpiGroup
+from mge_syncbn.frontends.megengine.groups import refuse_trace
 
 
 def broadcast_in_place(tensors: Sequence[Tensor], group: MpiGroup) -> None:

@@ -3,15 +3,12 @@ import pickle
 
 import numpy as np
 import pytest
-
-pytest.importorskip("megengine")
-
 from megengine import Tensor, jit
 from megengine.distributed import WORLD, new_group
 
 from mge_syncbn.comm import mpi
-from mge_syncbn.comm.megengine import communicator
 from mge_syncbn.comm.protocol import Purpose
+from mge_syncbn.frontends.megengine.transports import communicator
 from tests.megengine_group import Mode, stand_in_group
 from tests.ranks import on_ranks
 
