@@ -1,6 +1,7 @@
-"""exp and log from arithmetic alone: libm has no vector forms, and PTX has no libm."""
+"""Functions from arithmetic alone: libm has no vector forms, and PTX has no libm."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from llvmlite import ir
@@ -15,16 +16,37 @@ class Format:
     bias: int
     exp_terms: int  # enough of each series for the last bit
     log_terms: int
+    erf_limit: float  # from here on, erf rounds to 1
+    erf_terms: Sequence[float]
 
 
-FORMATS = {F32: Format(I32, 23, 127, 7, 5), F64: Format(I64, 52, 1023, 13, 11)}
+# Minimax fits of -log(1 - erf(x)) / x up to the limit, weighted by their effect on erf(x).
+# fmt: off
+ERF_TERMS_32 = (
+    1.1283792067224034, 0.6366165043271873, 0.10281436230247804, -0.01932153681589472,
+    0.00020537443901840963, 0.0012520783105830567, -0.00038115429523240496, 4.0734521517245154e-05,
+)
+ERF_TERMS_64 = (
+    1.1283791670955126, 0.6366197723676121, 0.10277260330002848, -0.019128446962371443,
+    -0.00020919523827376388, 0.001696210585499533, -0.0005901470689382006, 2.595603195863366e-05,
+    6.428807362518503e-05, -2.932013027990122e-05, 2.791280319064381e-06, 3.569462272142316e-06,
+    -2.433692474988439e-06, 8.562127164433427e-07, -1.7535498077433982e-07, 8.871563557013346e-09,
+    7.627662016234465e-09, -3.1162391142169216e-09, 6.7446900248074e-10, -9.461573626661336e-11,
+    8.64329944239495e-12, -4.712114441391413e-13, 1.1691589502917862e-14,
+)
+# fmt: on
+
+FORMATS = {
+    F32: Format(I32, 23, 127, 7, 5, 4, ERF_TERMS_32),
+    F64: Format(I64, 52, 1023, 13, 11, 6, ERF_TERMS_64),
+}
 
 # ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
 LN2_HIGH = 0.693359375
 LN2_LOW = -2.1219444005469058277e-4
 
 
-def _polynomial(x: Value, coefficients: list[float]) -> Value:
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     total = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         total = total.fma(x, coefficient)
@@ -75,6 +97,24 @@ def sigmoid(x: Value) -> Value:
     bias = FORMATS[x.element].bias
     exponent, series = _split_exp((-x).at_least(-64).at_most((bias + 1) * math.log(2)))
     return 1 / (series + 1).fma(_power_of_two(exponent), 1)
+
+
+def _moderate_expm1(x: Value) -> Value:
+    """For |x| < 64, where a power of two needs no care."""
+    exponent, series = _split_exp(x)
+    scale = _power_of_two(exponent)
+    return series.fma(scale, scale - 1)
+
+
+def tanh(x: Value) -> Value:
+    grown = _moderate_expm1(x.intrinsic("fabs").at_most(20) * 2)
+    return (grown / (grown + 2)).intrinsic("copysign", x)
+
+
+def erf(x: Value) -> Value:
+    form = FORMATS[x.element]
+    size = x.intrinsic("fabs").at_most(form.erf_limit)
+    return _moderate_expm1(-size * _polynomial(size, form.erf_terms)).intrinsic("copysign", x)
 
 
 def log(x: Value) -> Value:

@@ -26,6 +26,8 @@ INSTRUCTIONS: dict[str, Callable[..., Value]] = {
     "log": elementary.log,
     "log1p": elementary.log1p,
     "sigmoid": elementary.sigmoid,
+    "tanh": elementary.tanh,
+    "erf": elementary.erf,
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
@@ -40,6 +42,7 @@ INSTRUCTIONS: dict[str, Callable[..., Value]] = {
 
 # Rough instruction counts, where an op is more than one. Skeletons unroll only cheap bodies.
 COSTS = {"exp": 25, "expm1": 30, "sigmoid": 30, "log": 35, "log1p": 40, "pow": 80, "sum_ranks": 25}
+COSTS |= {"tanh": 30, "erf": 40}
 
 
 def cost(nodes: Iterable[Node]) -> int:

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Mapping
 
-from mge_syncbn.dsl.dialect import AllReduce, GetVarShape, Reduce
-from mge_syncbn.dsl.record import Input, Record, Var
+from mge_syncbn.dsl.dialect import AllReduce, GetVarShape, Input, Reduce
+from mge_syncbn.dsl.record import Record, Var
 from mge_syncbn.ir.types import MAX_NDIM, DType, Extent
 
 Sizes = tuple[int, ...]

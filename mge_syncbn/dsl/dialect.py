@@ -6,8 +6,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from mge_syncbn.ir.nodes import SIZE, Node, make, maximum, minimum, runtime_scalar, select
+from mge_syncbn.ir.types import DType
 
 CHANNELS = runtime_scalar("dim", 1)
+
+
+@dataclass(frozen=True)
+class Input:
+    index: int
+
+
+@dataclass(frozen=True)
+class Constant:
+    value: float | tuple[int, ...]  # a number, or a shape
+    dtype: DType
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from mge_syncbn.dsl.dialect import CHANNELS, ELEMENTWISE, AllReduce, GetVarShape, Reduce, TypeCvt
-from mge_syncbn.dsl.record import Constant, Input, Record, Var, check_target, located
+from mge_syncbn.dsl.dialect import (
+    CHANNELS,
+    ELEMENTWISE,
+    AllReduce,
+    Constant,
+    GetVarShape,
+    Input,
+    Reduce,
+    TypeCvt,
+)
+from mge_syncbn.dsl.record import Record, Var, check_target, located
 from mge_syncbn.ir.nodes import (
     SIZE,
     GraphError,

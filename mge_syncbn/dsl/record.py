@@ -8,10 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from mge_syncbn.dsl import text as texts
 from mge_syncbn.dsl.dialect import (
     ELEMENTWISE,
     AllReduce,
+    Constant,
     GetVarShape,
+    Input,
     Reduce,
     TypeCvt,
     WhereGreater,
@@ -21,17 +24,6 @@ from mge_syncbn.ir.types import MAX_NDIM, DType
 
 MOST_VALUES = 512  # inputs, constants and operators of one graph
 MOST_TENSORS = 32  # its inputs, and its outputs
-
-
-@dataclass(frozen=True)
-class Input:
-    index: int
-
-
-@dataclass(frozen=True)
-class Constant:
-    value: float | tuple[int, ...]  # a number, or a shape
-    dtype: DType
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -115,7 +107,10 @@ def _checked_constant(value: object, dtype: DType) -> Constant:
 
 
 class Record:
-    """A body's values in the order that it made them, and its outputs."""
+    """A body's values in the order that it made them, and its outputs.
+
+    Equal bodies have equal `text`, from which `parse` makes the record again.
+    """
 
     def __init__(self, name: str, dtype: object, nr_inputs: int, body: Body) -> None:
         code = getattr(body, "__code__", None)
@@ -130,6 +125,32 @@ class Record:
         result = body(inputs, self._apply, self._constant)
         with located(name, self.line):
             self.outputs, self.have_gradient = self._checked_result(result)
+        self.text = self._as_text()
+
+    @classmethod
+    def parse(cls, text: str) -> "Record":
+        document = texts.read(text)
+
+        def body(inputs: list[Var], f: Any, c: Any) -> tuple[list[Var], Any]:
+            values = list(inputs)
+            for step in document["steps"]:
+                values.append(texts.replay_step(step, values, f, c))
+            return texts.chosen(values, document.get("outputs")), document.get("have_gradient")
+
+        return cls(document["name"], document["dtype"], document["inputs"], body)
+
+    def _as_text(self) -> str:
+        numbers = {var: number for number, var in enumerate(self.values)}
+        made = list(self.values)[self.nr_inputs :]
+        document = {
+            "name": self.name,
+            "dtype": self.dtype,
+            "inputs": self.nr_inputs,
+            "steps": [texts.write_step(var.op, [numbers[a] for a in var.args]) for var in made],
+            "outputs": [numbers[var] for var in self.outputs],
+            "have_gradient": self.have_gradient,
+        }
+        return texts.write(document)
 
     def _add(self, op: object, args: tuple[Var, ...], line: str) -> Var:
         if len(self.values) >= MOST_VALUES:

@@ -1,5 +1,6 @@
 """The op table: each op's arity and kind, and the meaning of the elementwise ones."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -49,6 +50,8 @@ OPS: dict[str, Op] = {
     "log": _elementwise(1, np.log),
     "log1p": _elementwise(1, np.log1p),
     "sigmoid": _elementwise(1, lambda a: 1 / (1 + np.exp(-a))),
+    "tanh": _elementwise(1, np.tanh),
+    "erf": _elementwise(1, np.vectorize(math.erf, otypes=[float])),
     "add": _elementwise(2, np.add),
     "sub": _elementwise(2, np.subtract),
     "mul": _elementwise(2, np.multiply),

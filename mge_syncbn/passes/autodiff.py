@@ -6,6 +6,7 @@ caller adds the shares up.
 """
 
 import functools
+import math
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
@@ -38,6 +39,8 @@ RULES: dict[str, Callable[..., Sequence[Node | None]]] = {
     "log": lambda g, y, a: [g / a],
     "log1p": lambda g, y, a: [g / (1 + a)],
     "sigmoid": lambda g, y, a: [g * (y * (1 - y))],
+    "tanh": lambda g, y, a: [g * ((1 - y) * (1 + y))],
+    "erf": lambda g, y, a: [g * (make("exp", -a * a) * (2 / math.sqrt(math.pi)))],
     "add": lambda g, y, a, b: [g, g],
     "sub": lambda g, y, a, b: [g, -g],
     "mul": lambda g, y, a, b: [g * b, g * a],

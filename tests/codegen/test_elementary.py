@@ -45,7 +45,9 @@ def errors_in_epsilons(op, *arrays):
 
 
 @both_widths
-@pytest.mark.parametrize("op", ["exp", "expm1", "log", "log1p", "sigmoid", "sqrt", "floor"])
+@pytest.mark.parametrize(
+    "op", ["exp", "expm1", "log", "log1p", "sigmoid", "tanh", "erf", "sqrt", "floor"]
+)
 def test_functions_of_one_operand(op, dtype):
     rng, info = np.random.default_rng(0), np.finfo(dtype)
     edge = np.log(float(info.max))
