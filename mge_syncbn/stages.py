@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from enum import Enum, auto
@@ -87,9 +88,32 @@ class Activation(NamedTuple):
     default_param: float = 0.0
 
 
+def _is_not_positive(z: Node) -> Node:
+    """False for NaN, which ReLU passes on, with its gradient."""
+    return select(z > 0, 1, z) < 1
+
+
+def _relu6(z: Node) -> Node:
+    return minimum(6, maximum(0, z))  # in this order, the slope is 0 at both kinks
+
+
+def _gelu_tanh(z: Node) -> Node:
+    """(1 + tanh u) / 2 is sigmoid(2 u), which is cheaper and cancels nothing."""
+    scale = math.sqrt(8 / math.pi)
+    return z * make("sigmoid", z * (z * z * (0.044715 * scale) + scale))
+
+
+def _mish(z: Node) -> Node:
+    """z tanh(softplus z), with one exponential. From 20 on the second factor is 1."""
+    power = make("exp", minimum(z, 20))
+    excess = power * (power + 2)
+    return z * (excess * (1 / (excess + 2)))
+
+
 ACTIVATIONS = {
     "identity": Activation(lambda z, _: z, lambda y, _: y),
-    "relu": Activation(lambda z, _: maximum(0, z)),
+    "relu": Activation(lambda z, _: select(_is_not_positive(z), 0, z)),
+    "relu6": Activation(lambda z, _: _relu6(z)),
     "leaky_relu": Activation(
         lambda z, slope: select(z > 0, z, z * slope),
         lambda y, slope: select(y > 0, y, y * (1 / slope)),
@@ -102,6 +126,10 @@ ACTIVATIONS = {
         default_param=1.0,
     ),
     "silu": Activation(lambda z, _: z * make("sigmoid", z)),
+    "hardswish": Activation(lambda z, _: z * (_relu6(z + 3) * (1 / 6))),
+    "gelu": Activation(lambda z, _: z * (make("erf", z * math.sqrt(0.5)) * 0.5 + 0.5)),
+    "gelu_tanh": Activation(lambda z, _: _gelu_tanh(z)),
+    "mish": Activation(lambda z, _: _mish(z)),
 }
 
 
@@ -179,12 +207,9 @@ def _running_updates(
     batch = {"running_mean": mean, "running_var": unbiased}
     old = {role: read(buffers[role]) for role in batch if role in buffers}
     new = {role: old[role] * (1 - momentum) + batch[role] * momentum for role in old}
-    checked = [
-        rounded(new[role], buffers[role].dtype) if role in new else batch[role] for role in batch
-    ]
     for role, value in new.items():
-        for check in checked:
-            value = select(is_finite(check), value, old[role])
+        for statistic in batch.values():
+            value = select(is_finite(statistic), value, old[role])
         updated[role] = value
     roles = (role for role in UPDATED if role in updated)
     return [write(replace(buffers[role], name=f"new_{role}"), updated[role]) for role in roles]
@@ -213,7 +238,10 @@ def layer_graph(
         (z,) = stages.stage1_inference.inline(context, x, mean, var, EPS, weight, bias)
 
     activation, y = ACTIVATIONS[variant.activation], Buffer("y", dtype, Extent.FULL)
-    total = z + values["residual"] if "residual" in values else z
+    # Separate ops would round after the norm and after the add. In-place ABN is one op.
+    total = z if variant.is_invertible else rounded(z, dtype)
+    if "residual" in values:
+        total = rounded(total + values["residual"], dtype)
     stores = (write(y, activation.apply(total, ACTIVATION_PARAM), has_gradient=True), *updates)
     graph = Graph("SyncBatchNorm", tuple(buffers.values()), stores)
     if not variant.is_invertible:

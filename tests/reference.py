@@ -4,6 +4,7 @@ joined = batch_norm(x, weight, bias, dy=dy)
 first, second = sync_batch_norm([x0, x1], weight, bias, dys=[dy0, dy1])
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -51,6 +52,21 @@ def activate(name, z, param=None):
         alpha, below = 1 if param is None else param, np.minimum(z, 0)
         slope = np.where(z > 0, 1, alpha * np.exp(below))
         return np.where(z > 0, z, alpha * np.expm1(below)), slope
+    if name == "relu6":
+        return np.clip(z, 0, 6), ((z > 0) & (z < 6)) * 1.0
+    if name == "hardswish":
+        return z * np.clip(z / 6 + 0.5, 0, 1), np.where(abs(z) < 3, z / 3 + 0.5, z > 0)
+    if name == "gelu":
+        below = (1 + np.vectorize(math.erf, otypes="d")(z / math.sqrt(2))) / 2
+        return z * below, below + z * np.exp(-z * z / 2) / math.sqrt(2 * math.pi)
+    if name == "gelu_tanh":
+        scale = math.sqrt(2 / math.pi)
+        tanh = np.tanh(scale * (z + 0.044715 * z**3))
+        inner_slope = scale * (1 + 3 * 0.044715 * z**2)
+        return z * (1 + tanh) / 2, (1 + tanh + z * (1 - tanh**2) * inner_slope) / 2
+    if name == "mish":
+        tanh = np.tanh(np.logaddexp(0, z))
+        return z * tanh, tanh + z * (1 - tanh**2) / (1 + np.exp(-z))
     assert name == "silu", name
     gate = 1 / (1 + np.exp(-z))
     return z * gate, gate * (1 + z * (1 - gate))

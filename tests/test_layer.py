@@ -30,7 +30,7 @@ def prepared(tensors=None, is_synchronized=False, **options):
         ({"momentum": 1.5}, ValueError, "momentum must be between 0 and 1"),
         ({"momentum": -0.1}, ValueError, "momentum must be between 0 and 1"),
         ({"eps_mode": "min"}, ValueError, "unknown eps_mode 'min'.*'additive', 'max'"),
-        ({"activation": "gelu"}, ValueError, "unknown activation 'gelu'"),
+        ({"activation": "swirl"}, ValueError, "unknown activation 'swirl'"),
         ({"activation_param": math.nan}, ValueError, "activation_param must be finite"),
         ({"stats_mode": "C"}, ValueError, "unknown stats_mode"),
         ({"is_invertible": True, "activation": "relu"}, ValueError, "cannot be inverted"),
@@ -112,5 +112,5 @@ def test_an_empty_batch_is_not_counted():
     assert updates([], {"count": np.int64([0])}, momentum=None) == [0, 1, 0]
 
 
-def test_statistics_that_overflow_their_own_dtype_are_not_stored():
-    assert updates([-3000, 5000], dtype="float16") == [0, 1]
+def test_statistics_that_overflow_their_buffers_show_it():
+    assert updates([-3000, 5000], dtype="float16") == [100, math.inf]

@@ -20,6 +20,11 @@ _ACTIVATIONS: dict[str, Callable[[Tensor, Any], Tensor]] = {
     "leaky_relu": F.leaky_relu,
     "elu": F.elu,
     "silu": lambda z, _: F.silu(z),
+    "relu6": lambda z, _: F.relu6(z),
+    "hardswish": lambda z, _: F.hardswish(z),
+    "gelu": lambda z, _: F.gelu(z),
+    "gelu_tanh": lambda z, _: F.gelu(z, approximate="tanh"),
+    "mish": lambda z, _: F.mish(z),
 }
 
 

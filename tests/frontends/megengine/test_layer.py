@@ -14,6 +14,7 @@ from megengine.core._imperative_rt import bfloat16
 
 from mge_syncbn.functional import sync_batch_norm
 from mge_syncbn.module import InPlaceABN, InPlaceABNSync, NaiveSyncBatchNorm, SyncBatchNorm
+from mge_syncbn.stages import ACTIVATIONS
 from tests.frontends.megengine.steps import (
     STATE,
     as_array,
@@ -67,7 +68,7 @@ def test_options(backend, options, training):
 @pytest.mark.parametrize("has_residual", [False, True])
 @pytest.mark.parametrize(
     ("activation", "param"),
-    [(None, None), ("relu", None), ("leaky_relu", 0.2), ("elu", 0.7), ("silu", None)],
+    [(name, {"leaky_relu": 0.2, "elu": 0.7}.get(name)) for name in ACTIVATIONS],
 )
 def test_activations(backend, activation, param, has_residual):
     layer = SyncBatchNorm(3, activation=activation, activation_param=param, backend=backend)

@@ -7,10 +7,11 @@ from torch.autograd import grad, gradcheck, gradgradcheck
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+from mge_syncbn import stages
 from mge_syncbn.torch import InPlaceABN, SyncBatchNorm, sync_batch_norm
 from tests.frontends.torch.steps import check_step, random, saved_by, trained
 
-ACTIVATIONS = [None, "relu", "leaky_relu", "elu", "silu"]
+ACTIVATIONS = [None, *list(stages.ACTIVATIONS)[1:]]
 
 
 @pytest.mark.parametrize(

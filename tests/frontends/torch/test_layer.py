@@ -198,7 +198,7 @@ BAD_CALLS = [
     ({"eps": -1}, ValueError, "eps"),
     ({"momentum": 1.5}, ValueError, "momentum"),
     ({"momentum": None}, TypeError, "momentum"),
-    ({"activation": "gelu"}, ValueError, "gelu"),
+    ({"activation": "swirl"}, ValueError, "swirl"),
     ({"training": False, "running_var": None}, ValueError, "running_var"),
     ({"running_var": torch.ones(1).expand(3)}, ValueError, "running statistics.*memory"),
 ]
