@@ -17,7 +17,7 @@ from pathlib import Path
 
 import pytest
 
-from mge_syncbn.cli.run import find_mpiexec, network_settings
+from mge_syncbn.cli.run import LOOPBACK, find_mpiexec
 
 ROOT = Path(__file__).parent.parent
 HANG_SECONDS = 180
@@ -38,9 +38,8 @@ def run_script(count, script, *arguments, env=None, plain_mpiexec=False):
         pytest.skip("needs the extra 'mpi'")
     variables = {"PYTHONPATH": str(ROOT)}
     if plain_mpiexec:
-        options, loopback = network_settings(None, None)
-        variables |= loopback
-        launcher = [find_mpiexec(), *options, "-n", str(count), sys.executable]
+        variables |= LOOPBACK
+        launcher = [find_mpiexec("gforker"), "-n", str(count), sys.executable]
     else:
         launcher = [sys.executable, "-m", "mge_syncbn", "run", "-n", str(count)]
     command = [*launcher, str(script), *map(str, arguments)]
@@ -57,7 +56,9 @@ def run_script(count, script, *arguments, env=None, plain_mpiexec=False):
         except subprocess.TimeoutExpired:
             process.terminate()  # Unlike a kill, this lets mpiexec end its ranks.
             pytest.fail("the job hung:\n" + "".join(process.communicate()))
-    return subprocess.CompletedProcess(command, process.returncode, *output)
+    # Where a signal ended every rank, gforker says so, but its status is zero.
+    status = process.returncode or int("signaled with" in output[1])
+    return subprocess.CompletedProcess(command, status, *output)
 
 
 def try_on_ranks(count, function, *arguments, **options):

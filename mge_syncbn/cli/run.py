@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import argparse
+import fcntl
 import functools
 import json
 import os
 import shutil
+import signal
 import sys
 import sysconfig
+import tempfile
 from importlib.util import find_spec
-from typing import NoReturn
+from pathlib import Path
 
-from mge_syncbn.cli import values
+from mge_syncbn.cli import restore, values, watch
 from mge_syncbn.comm import environment
+
+LOOPBACK = {"UCX_TLS": "self,sm", "FI_TCP_IFACE": "lo", "GLOO_SOCKET_IFNAME": "lo"}
+_OF_ONE_JOB = (environment.CLAIM_VARIABLE, environment.FOLDER_VARIABLE, watch.STARTER_VARIABLE)
 
 
 def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -40,24 +46,21 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
     parser.set_defaults(handler=functools.partial(_start, parser))
 
 
-def network_settings(hosts: str | None, iface: str | None) -> tuple[list[str], dict[str, str]]:
+def host_settings(hosts: str, iface: str | None) -> tuple[list[str], dict[str, str]]:
     """The options for mpiexec, and the environment that keeps MPI on the chosen network."""
-    if hosts is None:
-        loopback = {"UCX_TLS": "self,sm", "FI_TCP_IFACE": "lo", "GLOO_SOCKET_IFNAME": "lo"}
-        return ["-launcher", "fork", "-hosts", "localhost", "-iface", "lo"], loopback
     if iface is None:
         return ["-hosts", hosts], {}
     variables = ("UCX_NET_DEVICES", "FI_TCP_IFACE", "GLOO_SOCKET_IFNAME")
     return ["-hosts", hosts, "-iface", iface], dict.fromkeys(variables, iface)
 
 
-def find_mpiexec() -> str | None:
-    """MPICH's launcher, preferably the one that was installed with this Python's packages."""
+def find_mpiexec(kind: str) -> str | None:
+    """A launcher of MPICH, preferably the one that was installed with this Python's packages."""
     folders = [sysconfig.get_path("scripts"), *os.get_exec_path()]
-    return shutil.which("mpiexec.hydra", path=os.pathsep.join(folders))
+    return shutil.which(f"mpiexec.{kind}", path=os.pathsep.join(folders))
 
 
-def _start(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> NoReturn:
+def _start(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     command = arguments.command
     if arguments.iface and not arguments.hosts:
         parser.error("--iface needs --hosts")
@@ -67,12 +70,43 @@ def _start(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> No
         environment.timeout()
     except ValueError as error:
         parser.error(str(error))
-    mpiexec = find_mpiexec()
+    # Hydra reaches other hosts, and listens on every interface even when it has none to reach.
+    mpiexec = find_mpiexec("hydra" if arguments.hosts else "gforker")
     if mpiexec is None or find_spec("mpi4py") is None:
         parser.error('MPICH or mpi4py is missing. Install the extra "mpi": pip install ".[mpi]"')
 
-    options, variables = network_settings(arguments.hosts, arguments.iface)
     # As JSON, because mpiexec would take an argument ":" for the start of a second program.
-    rank = [sys.executable, "-m", "mge_syncbn.cli.rank", json.dumps(command)]
-    launch = [mpiexec, *options, "-n", str(arguments.ranks), *rank]
-    os.execve(mpiexec, launch, variables | dict(os.environ))
+    program = [sys.executable, "-m", "mge_syncbn.cli.rank", json.dumps(command)]
+    inherited = {name: text for name, text in os.environ.items() if name not in _OF_ONE_JOB}
+    if not arguments.hosts:
+        return _run_here(mpiexec, arguments.ranks, program, LOOPBACK | inherited)
+    options, variables = host_settings(arguments.hosts, arguments.iface)
+    launch = [mpiexec, *options, "-n", str(arguments.ranks), *program]
+    os.execve(mpiexec, launch, variables | inherited)
+
+
+def _run_here(mpiexec: str, count: int, program: list[str], variables: dict[str, str]) -> int:
+    with tempfile.TemporaryDirectory(prefix="mge-syncbn-") as folder:
+        fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX)
+        job = {
+            "MPI_LOCALNRANKS": str(count),
+            environment.FOLDER_VARIABLE: folder,
+            watch.STARTER_VARIABLE: str(os.getpid()),
+        }
+        streams = [fcntl.fcntl(stream, fcntl.F_DUPFD) for stream in (1, 2)]  # these are inherited
+        description = Path(folder, "program.json")
+        description.write_text(json.dumps([program, variables | job, streams]))
+        launch = [mpiexec, "-n", str(count), sys.executable, "-I", "-S", restore.__file__]
+        # Signals go to the launcher's process group, where only the ranks' parents take them.
+        launcher = os.posix_spawn(
+            mpiexec,
+            [*launch, str(description)],
+            {name: text for name, text in variables.items() if name == "LD_LIBRARY_PATH"},
+            setsid=True,
+            setsigmask=watch.FORWARDED,
+        )
+        for number in watch.FORWARDED:
+            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                signal.signal(number, lambda number, _: os.killpg(launcher, number))
+        code = os.waitstatus_to_exitcode(os.waitpid(launcher, 0)[1])
+    return code if code >= 0 else 128 - code

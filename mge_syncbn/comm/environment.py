@@ -6,6 +6,9 @@ import re
 
 TIMEOUT_VARIABLE = "MGE_SYNCBN_TIMEOUT"
 DEFAULT_TIMEOUT = 1800.0
+# A private folder that lasts as long as a job of `mge-syncbn run` on one host.
+FOLDER_VARIABLE = "MGE_SYNCBN_JOB_FOLDER"
+CLAIM_VARIABLE = "MGE_SYNCBN_RANK_PID"
 
 # The variable that marks a rank, and the one that holds the size of its job.
 _MPI_LAUNCHERS = {
@@ -18,11 +21,19 @@ _MPI_LAUNCHERS = {
 # Innermost launcher first: torchrun is often itself started by mpiexec or srun.
 _LOCAL_COUNTS = ("LOCAL_WORLD_SIZE", "MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE")
 
+# Read once, so that a rank's forks go on knowing their job.
+_IS_STARTED_BY_A_RANK = os.environ.get(CLAIM_VARIABLE) not in (None, str(os.getpid()))
+
+
+def claim_rank() -> None:
+    """Programs that this rank starts inherit the launcher's variables, but are not ranks."""
+    os.environ[CLAIM_VARIABLE] = str(os.getpid())
+
 
 def launched_rank_count() -> int | None:
     """The least number of ranks that an MPI launcher started, or None if none started us."""
     for marker, size in _MPI_LAUNCHERS.items():
-        if marker in os.environ:
+        if marker in os.environ and not _IS_STARTED_BY_A_RANK:
             return _count(size) if size in os.environ else 1
     return None
 

@@ -1,11 +1,17 @@
+import contextlib
 import json
 import os
+import signal
+import socket
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from mge_syncbn.cli import main, run
-from tests.ranks import run_script
+from mge_syncbn.comm.environment import FOLDER_VARIABLE
+from tests.ranks import on_ranks, run_script
 
 
 def test_the_script_runs_as_python_would_run_it(tmp_path):
@@ -57,7 +63,7 @@ def test_a_failure_on_one_rank_ends_all(tmp_path, failure, status, cause):
     ],
 )
 def test_bad_commands_start_nothing(monkeypatch, capsys, arguments, cause):
-    monkeypatch.setattr(run, "find_mpiexec", lambda: None)
+    monkeypatch.setattr(run, "find_mpiexec", lambda kind: None)
     with pytest.raises(SystemExit, match="2"):
         main(arguments)
     assert cause in capsys.readouterr().err
@@ -71,3 +77,69 @@ def test_hosts_and_interface_reach_mpiexec(monkeypatch):
     [(_, command, env)] = launches
     assert command[1:8] == ["-hosts", "a:2,b:2", "-iface", "eth1", "-n", "4", sys.executable]
     assert env["UCX_NET_DEVICES"] == env["FI_TCP_IFACE"] == "eth1"
+
+
+def listening_addresses():
+    """Of every TCP socket on which this rank, or a launcher above it, listens."""
+    process, sockets = os.getpid(), set()
+    while process != int(os.environ["TEST_PID"]):
+        for link in Path(f"/proc/{process}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                sockets.add(os.readlink(link))
+        process = int(Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[1])
+    tables = Path("/proc/net").glob("tcp*")
+    rows = [line.split() for table in tables for line in table.read_text().splitlines()[1:]]
+    listening = [row for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets]
+    return {row[1].partition(":")[0] for row in listening}
+
+
+def listen_on_loopback():
+    before = listening_addresses()
+    with socket.create_server(("127.0.0.1", 0)):
+        return before | listening_addresses()
+
+
+def test_a_job_on_one_host_listens_on_loopback_at_most():
+    addresses = on_ranks(2, listen_on_loopback, env={"TEST_PID": str(os.getpid())})
+    assert addresses == [{"0100007F"}] * 2
+
+
+def read_environment():
+    child = "from mge_syncbn.comm import mpi; print(mpi.world())"
+    return dict(os.environ), subprocess.check_output([sys.executable, "-c", child], text=True)
+
+
+def test_ranks_get_a_large_environment_and_their_programs_are_not_ranks():
+    variables = {f"VARIABLE {index}": f"'{index}' $HOME é\n" for index in range(500)}
+    for seen, childs_world in on_ranks(2, read_environment, env=variables):
+        assert variables.items() <= seen.items()
+        assert childs_world == "None\n"
+        assert not os.path.exists(seen[FOLDER_VARIABLE])
+
+
+WAITING_SCRIPT = """
+import os, signal, sys, time
+
+signal.signal(signal.SIGUSR1, lambda *_: print("handled"))
+if os.fork():
+    print("ready")
+else:
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+time.sleep(60)
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_signals_reach_the_script_and_nothing_outlives_the_command(tmp_path, number):
+    pytest.importorskip("mpi4py")
+    (tmp_path / "wait.py").write_text(WAITING_SCRIPT)
+    command = [sys.executable, "-m", "mge_syncbn", "run", "-n", "2", tmp_path / "wait.py"]
+    variables = os.environ | {"TMPDIR": str(tmp_path)}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=variables) as job:
+        assert [job.stdout.readline() for _ in range(2)] == ["ready\n"] * 2
+        job.send_signal(signal.SIGUSR1)
+        assert job.stdout.readline() == "handled\n"
+        job.send_signal(number)
+        job.communicate(timeout=30)  # the pipe closes when the ranks' children have ended too
+    assert job.returncode != 0
+    assert os.listdir(tmp_path) == ["wait.py"]
