@@ -1,29 +1,17 @@
-"""Data parallelism as in `megengine.distributed`, over MPI where MegEngine has no group."""
+"""The data parallelism of `megengine.distributed`, in a form that a single process can run too."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import megengine.distributed as stock
 from megengine import Tensor
-from megengine.distributed import WORLD
+from megengine.distributed import WORLD, get_rank, get_world_size
 
 from mge_syncbn.comm import mpi
-from mge_syncbn.frontends.megengine.data_parallel import GradientReducer, broadcast_in_place
+from mge_syncbn.frontends.megengine.cpu_ranks.gradients import check_method
 from mge_syncbn.frontends.megengine.groups import AnyGroup, resolve_group
 
 __all__ = ["WORLD", "bcast_list_", "get_rank", "get_world_size", "make_allreduce_cb", "new_group"]
-
-
-def get_rank() -> int:
-    """This process's rank; 0 when it is alone."""
-    world = resolve_group(WORLD)
-    return world.rank if world else 0
-
-
-def get_world_size() -> int:
-    """The number of ranks; 1 when this process is alone."""
-    world = resolve_group(WORLD)
-    return world.size if world else 1
 
 
 def new_group(proc_ranks: Iterable[int]) -> AnyGroup:
@@ -35,11 +23,8 @@ def new_group(proc_ranks: Iterable[int]) -> AnyGroup:
 
 def bcast_list_(inps: Iterable[Tensor], group: AnyGroup = WORLD) -> None:
     """Give each tensor, in place, the value that it has on the group's root."""
-    resolved = resolve_group(group)
-    if isinstance(resolved, mpi.MpiGroup):
-        broadcast_in_place(list(inps), resolved)
-    elif resolved:
-        stock.bcast_list_(inps, resolved)
+    if ranks := _stock_group(group):
+        stock.bcast_list_(inps, ranks)
 
 
 def make_allreduce_cb(
@@ -49,12 +34,15 @@ def make_allreduce_cb(
 
     `backend` is for MegEngine's own groups.
     """
-    method = str(reduce_method).lower()
-    if method not in ("sum", "mean"):
-        raise ValueError(f'reduce_method must be "sum" or "mean", not {reduce_method!r}')
-    resolved = resolve_group(group)
-    if isinstance(resolved, mpi.MpiGroup):
-        return GradientReducer(resolved, mean=method == "mean")
-    if resolved:
-        return stock.make_allreduce_cb(method, resolved, backend)
+    method = check_method(reduce_method)
+    if ranks := _stock_group(group):
+        return stock.make_allreduce_cb(method, ranks, backend)
     return lambda parameter, gradient: gradient
+
+
+def _stock_group(group: AnyGroup) -> stock.Group | None:
+    """`group` as MegEngine's functions take it, or None if the process is alone."""
+    resolved = resolve_group(group)
+    if not stock.is_distributed():
+        return None
+    return new_group(resolved.members) if isinstance(resolved, mpi.MpiGroup) else resolved

@@ -6,7 +6,7 @@ import pytest
 
 pytest.importorskip("megengine")
 
-from megengine import Parameter, Tensor, jit
+from megengine import Parameter, Tensor
 from megengine.autodiff import GradManager
 
 import mge_syncbn.distributed as dist
@@ -100,9 +100,6 @@ def reduce_gradients_that_arrive_in_another_order(rank):
     assert exchange.call_count == 4, "two rounds for each dtype"
     assert [each.grad.tolist() for each in parameters] == [[2 * i + 1] * 2 for i in range(20)]
     assert not rank or x.grad is None
-
-    with pytest.raises(RuntimeError, match=r"jit\.trace cannot record the all-reduce"):
-        jit.trace(lambda: backward(manager, parameters, slopes, range(20)))()
 
 
 def check_unusual_cases():

@@ -3,7 +3,9 @@
 import functools
 from typing import TypeAlias
 
-from megengine.distributed import WORLD, Group, is_distributed
+from megengine.distributed import WORLD, Group
+from megengine.distributed import group as stock
+from megengine.jit import tracing
 from megengine.jit.tracing import is_tracing
 
 from mge_syncbn.comm import mpi
@@ -16,18 +18,29 @@ AnyGroup: TypeAlias = Group | MpiGroup | None
 _WORLD_STREAM = 1
 
 
+class MpiState(stock.StaticData):
+    """The state of `megengine.distributed` while it describes an MPI job."""
+
+
+def is_over_mpi() -> bool:
+    return isinstance(stock._sd, MpiState)
+
+
+def _has_own_group() -> bool:
+    return stock._sd is not None and not is_over_mpi()
+
+
 def resolve_group(group: AnyGroup) -> AnyGroup:
     """The group that `group` stands for in this process, or None if the process is alone.
 
-    WORLD is MegEngine's world when that is initialised, else MPI's.
+    WORLD is MegEngine's world when it has one of its own, else MPI's.
     """
     if isinstance(group, MpiGroup):
         return group if mpi.world() else None
     if group is WORLD or group is None or _is_copy_of_world(group):
-        return WORLD if is_distributed() else mpi.world()
-    if is_distributed():
+        return WORLD if _has_own_group() else mpi.world()
+    if _has_own_group():
         return group
-    # A sub-group in a model that was pickled under MegEngine's launcher.
     return resolve_group(_mpi_group(tuple(group.proc_ranks)))
 
 
@@ -37,6 +50,16 @@ def refuse_trace(purpose: Purpose | str) -> None:
         raise RuntimeError(
             f"jit.trace cannot record {purpose} across MPI ranks. Run this step without "
             "jit.trace, or on a group of megengine.distributed."
+        )
+
+
+def require_values(purpose: Purpose | str) -> None:
+    """Ranks exchange values on the host, which most traces return to at every call."""
+    trace = tracing.active_trace if is_tracing() else None
+    if trace and (trace.without_host or trace._capture_as_const):
+        raise RuntimeError(
+            f"{purpose} needs the other ranks at every call, so over MPI its trace can have "
+            "none of without_host, capture_as_const and record_only"
         )
 
 
