@@ -26,7 +26,7 @@ SUITE_SHAPES = {"train": SHAPES, "add-relu": SHAPES, "odd": ODD_SHAPES}
 SUITES: dict[str, Callable[[Settings], list[Table]]] = {
     **{
         name: partial(layers.compare, name, SUITE_SHAPES.get(name, FEW_SHAPES))
-        for name in layers.VARIANTS
+        for name in layers.USAGES
     },
     "half": layers.half_precision,
     "memory": networks.memory,

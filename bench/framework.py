@@ -13,7 +13,7 @@ FRAMEWORKS = ("megengine", "torch")
 Step = Callable[[], Sequence[Any]]
 
 
-class Variant(NamedTuple):
+class Usage(NamedTuple):
     """A way to use the layer."""
 
     title: str
@@ -49,10 +49,10 @@ class Framework(Protocol):
     def wait(self) -> None:
         """Return when all queued work is done."""
 
-    def layer(self, name: str, variant: Variant, case: Case, state: Mapping[str, Array]) -> Layer:
+    def layer(self, name: str, usage: Usage, case: Case, state: Mapping[str, Array]) -> Layer:
         """Ours or a peer, with the parameters and statistics in `state`."""
 
-    def step(self, layer: Layer, variant: Variant, inputs: Sequence[Any], dy: Any) -> Step:
+    def step(self, layer: Layer, usage: Usage, inputs: Sequence[Any], dy: Any) -> Step:
         """Gives y; unless in inference, then the inputs' gradients; in training, then the rest."""
 
     def training_step(self, model: Any, images: Any, labels: Array) -> Callable[[], Any]:
@@ -93,10 +93,10 @@ def l1_plain(x: Any, weight: Any, bias: Any) -> Any:
     return centred * (weight.reshape(shape) / deviation) + bias.reshape(shape)
 
 
-def our_module(ours: Any, variant: Variant, channels: int, **options: Any) -> Any:
+def our_module(ours: Any, usage: Usage, channels: int, **options: Any) -> Any:
     classes = {"naive": ours.NaiveSyncBatchNorm, "invertible": ours.InPlaceABNSync}
-    return classes.get(variant.route, ours.SyncBatchNorm)(
-        channels, activation=variant.activation, **options
+    return classes.get(usage.route, ours.SyncBatchNorm)(
+        channels, activation=usage.activation, **options
     )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from bench.framework import Framework, Step, Variant, load
+from bench.framework import Framework, Step, Usage, load
 from bench.isolated import in_new_process
 from bench.settings import LARGE_SHAPES, NotApplicable, Settings, Shape, WrongResult
 from bench.tables import COPY, LARGE_BYTES, OURS, Ratio, Row, Table
@@ -15,22 +15,22 @@ from mge_syncbn.cli.reference import EPS, TOLERANCES, Case, Problem, make_proble
 from mge_syncbn.cli.values import format_shape
 from mge_syncbn.ir.types import DType, Layout
 
-VARIANTS = {
-    "train": Variant("forward + backward"),
-    "odd": Variant("unusual shapes, forward + backward"),
-    "inference": Variant("forward with running statistics", 2, mode="inference"),
-    "frozen": Variant("frozen, forward + backward", 4, mode="frozen"),
-    "functional": Variant("the functional, forward + backward", route="functional"),
-    "relu": Variant("norm + ReLU, forward + backward", activation="relu"),
-    "silu": Variant("norm + SiLU, forward + backward", activation="silu"),
-    "add-relu": Variant(
+USAGES = {
+    "train": Usage("forward + backward"),
+    "odd": Usage("unusual shapes, forward + backward"),
+    "inference": Usage("forward with running statistics", 2, mode="inference"),
+    "frozen": Usage("frozen, forward + backward", 4, mode="frozen"),
+    "functional": Usage("the functional, forward + backward", route="functional"),
+    "relu": Usage("norm + ReLU, forward + backward", activation="relu"),
+    "silu": Usage("norm + SiLU, forward + backward", activation="silu"),
+    "add-relu": Usage(
         "norm + add + ReLU, forward + backward", 11, activation="relu", has_residual=True
     ),
-    "abn": Variant("in-place ABN, forward + backward", route="invertible", activation="leaky_relu"),
-    "naive": Variant("the naive layer, forward + backward", route="naive"),
-    "l1": Variant("L1 norm as a user's subgraph, forward + backward", 9, route="l1"),
-    "portable": Variant("the portable route, forward + backward", route="portable"),
-    "trace": Variant("under jit.trace or torch.compile, forward + backward", route="traced"),
+    "abn": Usage("in-place ABN, forward + backward", route="invertible", activation="leaky_relu"),
+    "naive": Usage("the naive layer, forward + backward", route="naive"),
+    "l1": Usage("L1 norm as a user's subgraph, forward + backward", 9, route="l1"),
+    "portable": Usage("the portable route, forward + backward", route="portable"),
+    "trace": Usage("under jit.trace or torch.compile, forward + backward", route="traced"),
 }
 PEER_TOLERANCE = 1e-3  # peers sum in float32: only a plainly wrong result is marked
 # With these, glibc keeps freed tensors, so new ones cost no page faults.
@@ -38,34 +38,34 @@ RETAINED_HEAP = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)
 
 
 def checked_step(
-    framework: Framework, name: str, variant: Variant, case: Case, problem: Problem
+    framework: Framework, name: str, usage: Usage, case: Case, problem: Problem
 ) -> tuple[Step, float]:
     """A contender's warm step, and its largest error. If ours is wrong, this raises."""
     arrays = problem.inputs
     state = {key: arrays[key] for key in ("weight", "bias", "running_mean", "running_var")}
-    if name == OURS and variant.route == "invertible":
+    if name == OURS and usage.route == "invertible":
         state["weight"] = state["weight"].astype(float) - EPS  # its scale is |weight| + eps
     inputs = ["x", "residual"] if case.has_residual else ["x"]
     dy, *tensors = (framework.tensor(arrays[k], case.dtype, case.layout) for k in ["dy", *inputs])
-    step = framework.step(framework.layer(name, variant, case, state), variant, tensors, dy)
+    step = framework.step(framework.layer(name, usage, case, state), usage, tensors, dy)
     step()  # the first call compiles or traces; later ones are what is timed
     sources = {"inference": [], "frozen": inputs, "training": [*inputs, "weight", "bias"]}
-    names = ["y", *(f"d{source}" for source in sources[variant.mode])]
+    names = ["y", *(f"d{source}" for source in sources[usage.mode])]
     errors = problem.errors(dict(zip(names, map(framework.to_numpy, step()), strict=True)))
     worst = max(errors, key=errors.__getitem__)
     if name == OURS and errors[worst] > TOLERANCES[case.dtype]:
         raise WrongResult(
             f"{worst} is off by {errors[worst]:.1e} at {format_shape(case.shape)} "
-            f"{case.dtype} {case.layout} ({variant.title})"
+            f"{case.dtype} {case.layout} ({usage.title})"
         )
     return step, errors[worst]
 
 
-def _peers(settings: Settings, variant: Variant) -> list[str]:
+def _peers(settings: Settings, usage: Usage) -> list[str]:
     peers = list(load(settings.framework).PEERS)[: {"none": 0, "fast": 1}.get(settings.peers)]
     # MegEngine's subgraphs have no L1 norm, and fail on nhwc and on mixed dtypes.
     is_plain = (settings.dtype, *settings.layouts) == (DType.FLOAT32, Layout.CHANNELS_FIRST)
-    has_subgraphs = is_plain and variant.route != "l1"
+    has_subgraphs = is_plain and usage.route != "l1"
     return [peer for peer in peers if peer != "subgraphs" or has_subgraphs]
 
 
@@ -74,29 +74,29 @@ def _layouts(settings: Settings, shape: Shape) -> Sequence[Layout]:
     return settings.layouts if len(shape) > 2 else settings.layouts[:1]
 
 
-def _row(settings: Settings, variant: Variant, case: Case, problem: Problem) -> Row:
+def _row(settings: Settings, usage: Usage, case: Case, problem: Problem) -> Row:
     framework, size = load(settings.framework), math.prod(case.shape) * case.dtype.bytes
     runners, wrong = {}, {}
-    for name in [OURS, *_peers(settings, variant)]:
-        step, error = checked_step(framework, name, variant, case, problem)
+    for name in [OURS, *_peers(settings, usage)]:
+        step, error = checked_step(framework, name, usage, case, problem)
         runners[name] = repeating(step, framework.wait)
         if error > max(PEER_TOLERANCE, TOLERANCES[case.dtype]):
             wrong[name] = min(error, sys.float_info.max)  # JSON has no infinity
     # Small buffers copy faster on one thread.
-    copies = {f"{COPY}{n}": copying(size, variant.passes, n) for n in {1, settings.threads}}
+    copies = {f"{COPY}{n}": copying(size, usage.passes, n) for n in {1, settings.threads}}
     times = medians(runners | copies, settings.rounds)
     times[COPY] = min(times.pop(name) for name in copies)
     return Row(format_shape(case.shape), times, size, wrong)
 
 
-def _rows(settings: Settings, variant: Variant, shapes: Sequence[Shape]) -> dict[Layout, list[Row]]:
+def _rows(settings: Settings, usage: Usage, shapes: Sequence[Shape]) -> dict[Layout, list[Row]]:
     rows: dict[Layout, list[Row]] = {}
     for shape in shapes:
         print(".", end="", file=sys.stderr, flush=True)
-        case = variant.case(shape, settings.dtype, Layout.CHANNELS_FIRST)
+        case = usage.case(shape, settings.dtype, Layout.CHANNELS_FIRST)
         problem = make_problem(case)
         for layout in _layouts(settings, shape):
-            row = _row(settings, variant, replace(case, layout=layout), problem)
+            row = _row(settings, usage, replace(case, layout=layout), problem)
             rows.setdefault(layout, []).append(row)
     print(file=sys.stderr)
     return rows
@@ -109,16 +109,16 @@ def _gains(peers: Sequence[str], mark: str = "") -> list[Ratio]:
 
 
 def compare(suite: str, default_shapes: tuple[Shape, ...], settings: Settings) -> list[Table]:
-    framework, variant = load(settings.framework), VARIANTS[suite]
-    if variant.route in framework.ABSENT_ROUTES:
-        raise NotApplicable(f"{framework.VERSION} has no {variant.route} route")
-    peers = _peers(settings, variant)
-    measure = partial(_rows, settings, variant, settings.shapes(default_shapes))
+    framework, usage = load(settings.framework), USAGES[suite]
+    if usage.route in framework.ABSENT_ROUTES:
+        raise NotApplicable(f"{framework.VERSION} has no {usage.route} route")
+    peers = _peers(settings, usage)
+    measure = partial(_rows, settings, usage, settings.shapes(default_shapes))
     rows, ratios = measure(), _gains(peers)
     notes = [f"{peer}: {framework.PEERS[peer]}" for peer in peers]
-    if variant.route == "l1":
+    if usage.route == "l1":
         notes = ["the peers compute the same in the framework's own ops"]
-    notes.append(f"{COPY}: {variant.passes} passes over warm buffers at this machine's copy speed")
+    notes.append(f"{COPY}: {usage.passes} passes over warm buffers at this machine's copy speed")
 
     if settings.framework == "torch" and settings.peers == "all":
         for layout, again in in_new_process(measure, RETAINED_HEAP).items():
@@ -128,20 +128,20 @@ def compare(suite: str, default_shapes: tuple[Shape, ...], settings: Settings) -
         notes.append("*: in a process whose heap is retained, so with no page faults")
     ratios.append(Ratio("over copy", [OURS], COPY, is_gain=False, least_bytes=LARGE_BYTES))
     return [
-        Table(suite, f"{variant.title}, {settings.dtype} {layout}", found, ratios, notes=notes)
+        Table(suite, f"{usage.title}, {settings.dtype} {layout}", found, ratios, notes=notes)
         for layout, found in rows.items()
     ]
 
 
 def half_precision(settings: Settings) -> list[Table]:
-    framework, variant = load(settings.framework), VARIANTS["train"]
+    framework, usage = load(settings.framework), USAGES["train"]
     dtypes = [dtype for dtype in framework.DTYPES if dtype.bytes <= 4]
     rows: dict[Layout, list[Row]] = {}
     for shape in settings.shapes(LARGE_SHAPES):
         for layout in _layouts(settings, shape):
             runners = {}
-            for case in (variant.case(shape, dtype, layout) for dtype in dtypes):
-                step, _ = checked_step(framework, OURS, variant, case, make_problem(case))
+            for case in (usage.case(shape, dtype, layout) for dtype in dtypes):
+                step, _ = checked_step(framework, OURS, usage, case, make_problem(case))
                 runners[str(case.dtype)] = repeating(step, framework.wait)
             # In batches, or a dtype's time would depend on whose memory it could recycle.
             row = Row(format_shape(shape), medians(runners, settings.rounds, batch=3))

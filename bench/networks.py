@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from bench import models
-from bench.framework import Framework, Layer, Step, Variant, load
+from bench.framework import Framework, Layer, Step, Usage, load
 from bench.isolated import in_new_process
 from bench.settings import NotApplicable, Settings, Shape, WrongResult
 from bench.tables import OURS, Ratio, Row, Table
@@ -91,7 +91,7 @@ def _stack(framework: Framework, block: str, width: int) -> Any:
 
 def _stack_step(framework: Framework, stack: Any, shape: Shape) -> Step:
     x, dy = (framework.tensor(noise(shape)) for _ in range(2))
-    return framework.step(Layer(stack, stack), Variant("a stack"), [x], dy)
+    return framework.step(Layer(stack, stack), Usage("a stack"), [x], dy)
 
 
 def _status_bytes(key: str) -> int:

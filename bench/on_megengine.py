@@ -14,7 +14,7 @@ import mge_syncbn.module as ours
 from bench.framework import (
     Layer,
     Step,
-    Variant,
+    Usage,
     followed_by,
     l1_plain,
     l1_subgraph,
@@ -65,40 +65,40 @@ def _as_images(norm: Callable[[Any], Any], shape: tuple[int, ...]) -> Callable[[
     return lambda x: norm(x.reshape(*shape[:2], -1, 1)).reshape(shape)
 
 
-def layer(name: str, variant: Variant, case: Case, state: Mapping[str, Array]) -> Layer:
-    channels, is_ours, freeze = case.shape[1], name == OURS, variant.mode == "frozen"
-    backend = "portable" if variant.route == "portable" else "auto"
+def layer(name: str, usage: Usage, case: Case, state: Mapping[str, Array]) -> Layer:
+    channels, is_ours, freeze = case.shape[1], name == OURS, usage.mode == "frozen"
+    backend = "portable" if usage.route == "portable" else "auto"
     if is_ours:
-        module = our_module(ours, variant, channels, freeze=freeze, backend=backend)
+        module = our_module(ours, usage, channels, freeze=freeze, backend=backend)
     else:
         module = nn.BatchNorm2d(channels, freeze=freeze)
-    shape = per_channel_shape(case.shape) if variant.route == "l1" else (1, channels, 1, 1)
+    shape = per_channel_shape(case.shape) if usage.route == "l1" else (1, channels, 1, 1)
     for key, array in state.items():
         value = type(getattr(module, key))(array.reshape(shape), dtype="float32")
         setattr(module, key, _formatted(value, case.layout) if len(case.shape) == 4 else value)
-    module.train(variant.mode != "inference")
+    module.train(usage.mode != "inference")
 
     tensors = {key: getattr(module, key) for key in state}
     forward, weight, bias = module, module.weight, module.bias
-    if variant.route == "l1":
+    if usage.route == "l1":
         l1_norm = l1_subgraph(case) if is_ours else l1_plain
         return Layer(lambda x: l1_norm(x, weight, bias), module)
     if name == "subgraphs":
         forward = partial(F.sync_batch_norm, **tensors, training=case.training, eps_mode="max")
-    elif variant.route == "functional":
+    elif usage.route == "functional":
         forward = partial(sync_batch_norm if is_ours else F.batch_norm, **tensors, training=True)
     if not is_ours:
-        activation = variant.activation and getattr(F, variant.activation)
+        activation = usage.activation and getattr(F, usage.activation)
         forward = followed_by(_as_images(forward, case.shape), activation)
     return Layer(forward, module)
 
 
-def step(layer: Layer, variant: Variant, inputs: Sequence[Any], dy: Any) -> Step:
-    if variant.mode == "inference":
+def step(layer: Layer, usage: Usage, inputs: Sequence[Any], dy: Any) -> Step:
+    if usage.mode == "inference":
         return lambda: [layer.forward(*inputs)]
     inputs = [tensor.detach() for tensor in inputs]
     module, parameters = layer.module, []
-    if variant.mode == "training":
+    if usage.mode == "training":
         is_norm = isinstance(module, nn.batchnorm._BatchNorm)
         parameters = [module.weight, module.bias] if is_norm else list(module.parameters())
     manager, leaves = GradManager().attach(inputs + parameters), inputs + parameters
@@ -115,7 +115,7 @@ def step(layer: Layer, variant: Variant, inputs: Sequence[Any], dy: Any) -> Step
             leaf.grad = None
         return results
 
-    is_traced = variant.route == "traced"
+    is_traced = usage.route == "traced"
     return partial(megengine.jit.trace(run, symbolic=True) if is_traced else run, dy, *inputs)
 
 

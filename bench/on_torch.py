@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import mge_syncbn.torch as ours
-from bench.framework import Layer, Step, Variant, followed_by, l1_plain, l1_subgraph, our_module
+from bench.framework import Layer, Step, Usage, followed_by, l1_plain, l1_subgraph, our_module
 from bench.tables import OURS
 from mge_syncbn.cli.reference import Array, Case, in_layout
 from mge_syncbn.ir.types import DType, Layout
@@ -38,31 +38,31 @@ def wait() -> None:
     """PyTorch's CPU ops are done when they return."""
 
 
-def layer(name: str, variant: Variant, case: Case, state: Mapping[str, Array]) -> Layer:
+def layer(name: str, usage: Usage, case: Case, state: Mapping[str, Array]) -> Layer:
     channels, is_ours = case.shape[1], name == OURS
-    module = our_module(ours, variant, channels) if is_ours else _STOCK[len(case.shape)](channels)
+    module = our_module(ours, usage, channels) if is_ours else _STOCK[len(case.shape)](channels)
     module.to(torch.float64 if case.dtype is DType.FLOAT64 else torch.float32)
     module.load_state_dict({key: torch.from_numpy(a) for key, a in state.items()}, strict=False)
     module.train(case.training).requires_grad_(case.training)
 
     forward, weight, bias = module, module.weight, module.bias
-    if variant.route == "functional":
+    if usage.route == "functional":
         function = ours.sync_batch_norm if is_ours else F.batch_norm
         forward = partial(function, **{key: getattr(module, key) for key in state}, training=True)
-    elif variant.route == "l1":
+    elif usage.route == "l1":
         l1_norm = l1_subgraph(case) if is_ours else l1_plain
         forward = lambda x: l1_norm(x, weight, bias)  # noqa: E731
     if not is_ours:
-        forward = followed_by(forward, variant.activation and _ACTIVATIONS[variant.activation])
+        forward = followed_by(forward, usage.activation and _ACTIVATIONS[usage.activation])
     if is_ours:  # the first contender for each shape
         torch.compiler.reset()  # or it would reach its limit of recompilations, and run eagerly
-    if name == "compiled" or (is_ours and variant.route == "traced"):
+    if name == "compiled" or (is_ours and usage.route == "traced"):
         forward = torch.compile(forward, dynamic=False, fullgraph=True)
     return Layer(forward, module)
 
 
-def step(layer: Layer, variant: Variant, inputs: Sequence[Any], dy: Any) -> Step:
-    if variant.mode == "inference":
+def step(layer: Layer, usage: Usage, inputs: Sequence[Any], dy: Any) -> Step:
+    if usage.mode == "inference":
         return lambda: [layer.forward(*inputs)]  # nothing here requires a gradient
     inputs = [tensor.detach().requires_grad_() for tensor in inputs]
     leaves = inputs + [p for p in layer.module.parameters() if p.requires_grad]

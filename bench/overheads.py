@@ -10,7 +10,7 @@ from pathlib import Path
 from bench import models
 from bench.framework import Layer, load
 from bench.isolated import in_new_process
-from bench.layers import VARIANTS
+from bench.layers import USAGES
 from bench.networks import noise, training_step
 from bench.settings import NotApplicable, Settings, Shape
 from bench.tables import OURS, Row, Table
@@ -40,10 +40,10 @@ def _layer_excesses(framework_name: str, is_ours: bool) -> dict[str, float]:
     modules = {shape[1]: kind(shape[1]) for shape in NOVELTIES.values()}
     # The framework's own first backward pass loads much of it.
     plain, ones = framework.nn.ReLU(), framework.tensor(noise((2, 2)))
-    framework.step(Layer(plain, plain), VARIANTS["train"], [ones], ones)()
+    framework.step(Layer(plain, plain), USAGES["train"], [ones], ones)()
     for label, shape in NOVELTIES.items():
         module, x = modules[shape[1]], framework.tensor(noise(shape))
-        step = framework.step(Layer(module, module), VARIANTS["train"], [x], x)
+        step = framework.step(Layer(module, module), USAGES["train"], [x], x)
         excesses[label] = _first_call_excess(repeating(step, framework.wait))
     return excesses
 
@@ -100,7 +100,7 @@ def _synchronized_runner(
     """The module trains in any case: `suite` only says whether there is a backward pass."""
     framework = load(settings.framework)
     module, x = framework.ours.SyncBatchNorm(shape[1], **options), framework.tensor(noise(shape))
-    step = framework.step(Layer(module, module), VARIANTS[suite], [x], x)
+    step = framework.step(Layer(module, module), USAGES[suite], [x], x)
     run = repeating(step, framework.wait)
     run(1)
     return run

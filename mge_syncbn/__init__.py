@@ -1,9 +1,9 @@
 """A subgraph compiler that generates fused kernels for synchronized batch norm."""
 
 from mge_syncbn.dsl.subgraph import Subgraph, subgraph
-from mge_syncbn.frontends import subgraphs as _subgraphs
+from mge_syncbn.frontends import dispatch as _dispatch
 from mge_syncbn.ir.nodes import GraphError
 
-Subgraph.runner = _subgraphs.call
+Subgraph.runner = _dispatch.call
 
 __all__ = ["GraphError", "Subgraph", "subgraph"]

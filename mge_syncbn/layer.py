@@ -1,5 +1,6 @@
 """A layer call's arguments, checked once for every front end and turned into an operation."""
 
+import json
 import math
 from collections.abc import Hashable, Sequence
 from functools import lru_cache
@@ -7,9 +8,10 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from mge_syncbn.choices import choice
+from mge_syncbn.codegen.jit import compiling
 from mge_syncbn.dsl.instantiate import Context
-from mge_syncbn.ir.types import MAX_NDIM, Buffer, DType, Extent
-from mge_syncbn.runtime.operation import Operation, operation_for
+from mge_syncbn.ir.types import Buffer, DType, Extent
+from mge_syncbn.runtime.operation import Operation, Source
 from mge_syncbn.stages import ACTIVATIONS, EPS_MODES, Centring, Variant, Weighting, layer_graph
 
 # The tensors of a call, in the order that front ends pass them.
@@ -25,6 +27,11 @@ ROLES = {
 }
 
 ALONE: Any = object()  # the group of a layer whose statistics are local
+
+NO_HIGHER_ORDER = (
+    "in-place ABN has no second-order gradients, because it does not keep its input: "
+    "use SyncBatchNorm with an activation"
+)
 
 Description = tuple[tuple[int, ...], Hashable, Hashable]  # a tensor's shape, dtype and device
 
@@ -47,42 +54,59 @@ class Options(NamedTuple):
 class Prepared(NamedTuple):
     operation: Operation  # it takes the tensors that are present, and its first output is y
     numbers: tuple[float, ...]
-    updated: tuple[int, ...]  # the operand that each further output replaces
-    shapes: tuple[tuple[int, ...], ...]  # of the operands, then of the outputs
 
 
-def _number(name: str, value: object, low: float, high: float, wanted: str) -> float:
-    if not isinstance(value, Real):
+def _number(name: str, value: Any, low: float, high: float, wanted: str) -> float:
+    if type(value) is not float and not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     if not (low <= float(value) <= high and math.isfinite(value)):
         raise ValueError(f"{name} must be {wanted}, not {value}")
     return float(value)
 
 
+def _numbers(options: Options, activation: str) -> tuple[float, float, float]:
+    """eps, momentum as the weight of the new batch, and the parameter of `activation`."""
+    momentum, param = 0.0, ACTIVATIONS[activation].default_param
+    if options.momentum is not None:
+        momentum = _number("momentum", options.momentum, 0, 1, "between 0 and 1")
+        momentum = momentum if options.momentum_weighs_new else 1 - momentum
+    if options.activation_param is not None:
+        param = _number("activation_param", options.activation_param, -math.inf, math.inf, "finite")
+    if options.is_invertible and activation != "identity" and param <= 0:
+        raise _not_invertible(activation, param)
+    return _number("eps", options.eps, 0, math.inf, "finite and not negative"), momentum, param
+
+
+def _not_invertible(activation: str, param: float | None = None) -> ValueError:
+    given = "" if param is None else f" with activation_param={param}"
+    return ValueError(
+        f"activation {activation!r}{given} cannot be inverted: in-place ABN takes 'identity', or "
+        "'leaky_relu' or 'elu' with a positive activation_param"
+    )
+
+
+def _spellings(options: Options) -> tuple[str, str, str | None]:
+    """Of eps_mode, the activation and stats_mode."""
+    activation = "identity" if options.activation is None else options.activation
+    activation, stats_mode = choice("activation", activation, ACTIVATIONS), options.stats_mode
+    if options.is_invertible and not ACTIVATIONS[activation].invert:
+        raise _not_invertible(activation)
+    stats_mode = None if stats_mode is None else choice("stats_mode", stats_mode, ("", "N"))
+    return choice("eps_mode", options.eps_mode, EPS_MODES), activation, stats_mode
+
+
 def check_options(options: Options) -> Options:
     """The same options with one spelling each, and momentum as the weight of the new batch."""
-    momentum, stats_mode = options.momentum, options.stats_mode
-    if momentum is not None:
-        momentum = _number("momentum", momentum, 0, 1, "between 0 and 1")
-        momentum = momentum if options.momentum_weighs_new else 1 - momentum
-    name = "identity" if options.activation is None else options.activation
-    name = choice("activation", name, ACTIVATIONS)
-    activation, param = ACTIVATIONS[name], options.activation_param
-    param = activation.default_param if param is None else param
-    param = _number("activation_param", param, -math.inf, math.inf, "finite")
-    if options.is_invertible and (not activation.invert or (name != "identity" and param <= 0)):
-        raise ValueError(
-            f"activation {name!r} with activation_param={param} cannot be inverted: in-place ABN "
-            "takes 'identity', or 'leaky_relu' or 'elu' with a positive activation_param"
-        )
+    eps_mode, activation, stats_mode = _spellings(options)
+    eps, momentum, param = _numbers(options, activation)
     return options._replace(
-        momentum=momentum,
+        momentum=None if options.momentum is None else momentum,
         momentum_weighs_new=True,
-        eps=_number("eps", options.eps, 0, math.inf, "finite and not negative"),
-        eps_mode=choice("eps_mode", options.eps_mode, EPS_MODES),
-        activation=name,
+        eps=eps,
+        eps_mode=eps_mode,
+        activation=activation,
         activation_param=param,
-        stats_mode=None if stats_mode is None else choice("stats_mode", stats_mode, ("", "N")),
+        stats_mode=stats_mode,
     )
 
 
@@ -94,34 +118,9 @@ def describe_extras(options: Options) -> str:
     return "".join(f", {k}={value!r}" for k, value in values.items() if value != defaults[k])
 
 
-def _check_tensor(role: str, tensor: Description, x: Description) -> Buffer:
-    (shape, dtype, device), extent = tensor, ROLES[role]
-    shape, x_shape = tuple(shape), tuple(x[0])
-    try:
-        checked = DType.of(dtype)
-    except TypeError:
-        checked = DType.BOOL
-    if not checked.is_float and (role != "count" or checked is DType.BOOL):
-        raise TypeError(f"{role} must have a floating-point dtype, not {dtype}")
-    if device != x[2]:
-        raise ValueError(f"{role} is on device {device}, but the input is on {x[2]}")
-    if extent is Extent.FULL and shape != x_shape:
-        raise ValueError(f"{role} has shape {shape}, but the input has shape {x_shape}")
-    if extent is Extent.FULL and dtype != x[1]:
-        raise TypeError(f"{role} has dtype {dtype}, but the input has dtype {x[1]}")
-    if extent is Extent.SCALAR and math.prod(shape) != 1:
-        raise ValueError(f"{role} must hold one value, but has shape {shape}")
-    if extent is Extent.CHANNEL and not math.prod(shape) == max(shape, default=1) == x_shape[1]:
-        raise ValueError(
-            f"the input has {x_shape[1]} channels, but {role} has {math.prod(shape)} "
-            f"(shapes {x_shape} and {shape})"
-        )
-    return Buffer(role, checked, extent)
-
-
 def _check_input(shape: tuple[int, ...], options: Options, is_synchronized: bool) -> None:
-    if not 2 <= len(shape) <= MAX_NDIM:
-        raise ValueError(f"expected 2-D to {MAX_NDIM}-D input, got {len(shape)}-D input {shape}")
+    if len(shape) < 2:
+        raise ValueError(f"expected input of shape (N, C, ...), got {len(shape)}-D input {shape}")
     if options.num_features not in (None, shape[1]):
         raise ValueError(
             f"the input has {shape[1]} channels, but the layer has {options.num_features}"
@@ -132,26 +131,127 @@ def _check_input(shape: tuple[int, ...], options: Options, is_synchronized: bool
         raise ValueError('stats_mode="" cannot weigh an empty batch: use stats_mode="N"')
 
 
-@lru_cache(maxsize=1024)
-def _operation(
-    buffers: tuple[Buffer, ...], variant: Variant, context: Context, device: Any
-) -> Operation:
-    graph, recovery = layer_graph({b.name: b for b in buffers}, variant, context, device)
-    return operation_for(graph, graph.name, recovery)
-
-
 def check_tensors(
     tensors: Sequence[Description | None], options: Options, is_synchronized: bool
-) -> dict[str, Buffer]:
-    """A buffer for each tensor that is present. `tensors` follows `ROLES`, and may stop early."""
-    present = {role: t for role, t in zip(ROLES, tensors, strict=False) if t is not None}
-    _check_input(tuple(present["x"][0]), options, is_synchronized)
-    buffers = {role: _check_tensor(role, tensor, present["x"]) for role, tensor in present.items()}
-    if not options.training and not ("running_mean" in buffers and "running_var" in buffers):
+) -> None:
+    """Their shapes and devices. `tensors` follows `ROLES`, and may stop early."""
+    assert tensors[0] is not None
+    x_shape, x_device = tuple(tensors[0][0]), tensors[0][2]
+    _check_input(x_shape, options, is_synchronized)
+    for (role, extent), tensor in zip(ROLES.items(), tensors, strict=False):
+        if tensor is None:
+            continue
+        shape, device = tuple(tensor[0]), tensor[2]
+        if device != x_device:
+            raise ValueError(f"{role} is on device {device}, but the input is on {x_device}")
+        if extent is Extent.FULL:
+            if shape != x_shape:
+                raise ValueError(f"{role} has shape {shape}, but the input has shape {x_shape}")
+        elif extent is Extent.SCALAR:
+            if math.prod(shape) != 1:
+                raise ValueError(f"{role} must hold one value, but has shape {shape}")
+        elif not math.prod(shape) == max(shape, default=1) == x_shape[1]:
+            raise ValueError(
+                f"the input has {x_shape[1]} channels, but {role} has {math.prod(shape)} "
+                f"(shapes {x_shape} and {shape})"
+            )
+
+
+def _buffer(role: str, dtype: Hashable, x_dtype: Hashable) -> Buffer:
+    try:
+        checked = DType.of(dtype)
+    except TypeError:
+        checked = DType.BOOL
+    if not checked.is_float and (role != "count" or checked is DType.BOOL):
+        raise TypeError(f"{role} must have a floating-point dtype, not {dtype}")
+    if ROLES[role] is Extent.FULL and dtype != x_dtype:
+        raise TypeError(f"{role} has dtype {dtype}, but the input has dtype {x_dtype}")
+    return Buffer(role, checked, ROLES[role])
+
+
+def buffers_for(dtypes: Sequence[Hashable], options: Options) -> dict[str, Buffer]:
+    """A buffer for each role that has a dtype, once the roles and dtypes are found to fit."""
+    present = ((role, each) for role, each in zip(ROLES, dtypes, strict=False) if each is not None)
+    buffers = {role: _buffer(role, dtype, dtypes[0]) for role, dtype in present}
+    statistics = [role for role in ("running_mean", "running_var") if role in buffers]
+    if not options.training and len(statistics) < 2:
         raise ValueError("running_mean and running_var are needed when training is false")
     if options.is_invertible and "residual" in buffers:
         raise ValueError("in-place ABN takes no residual: its output could not be inverted")
+    is_weighed = options.momentum is not None or "momentum" in buffers or "count" in buffers
+    if options.training and statistics and not is_weighed:
+        raise TypeError("momentum must be a number, not None")
     return buffers
+
+
+@lru_cache(maxsize=1024)
+def layer_operation(
+    training: bool,
+    lacks_momentum: bool,
+    eps_mode: str,
+    activation: str | None,
+    stats_mode: str | None,
+    is_invertible: bool,
+    is_synchronized: bool,
+    has_float64: bool,
+    *dtypes: Hashable,
+) -> tuple[Operation, str]:
+    """The operation, and its activation's name. The arguments are all that changes the code."""
+    momentum = None if lacks_momentum else 0.0
+    options = Options(training, momentum, 0, eps_mode, activation, None, stats_mode, is_invertible)
+    (eps_mode, activation, stats_mode), buffers = _spellings(options), buffers_for(dtypes, options)
+    x_dtype, stats_mode = buffers["x"].dtype, stats_mode if is_synchronized else None
+    centring = Centring.SAMPLE if x_dtype is DType.FLOAT64 else Centring.ZERO
+    variant = Variant(
+        training=bool(training),
+        eps_mode=eps_mode,
+        activation=activation,
+        weighting={None: Weighting.VALUES, "": Weighting.EQUAL, "N": Weighting.BATCH}[stats_mode],
+        centring=centring if has_float64 else Centring.MEAN,
+        is_invertible=bool(is_invertible),
+        is_cumulative=lacks_momentum and "momentum" not in buffers,
+    )
+
+    settings = [variant.training, lacks_momentum, eps_mode, activation, stats_mode]
+    settings += [variant.is_invertible, is_synchronized, has_float64]
+    names = (buffers[role].dtype if role in buffers else None for role in ROLES)
+    # Fusion may differ between ranks, so a label says nothing of the activation or the residual.
+    traits = [x_dtype.value, *["in place"] * variant.is_invertible]
+    traits += ["eps_mode='max'"] * (eps_mode == "max") + ["portable"] * (not has_float64)
+    traits += [f"{stats_mode=}"] * (stats_mode is not None)
+    with compiling:
+        # The graph holds no size, so it may be spelled for any number of axes and channels.
+        graph, recovery = layer_graph(buffers, variant, Context(4, 2, is_synchronized), None)
+        source = Source(
+            json.dumps(["layer", *settings, *names]),
+            ", ".join([graph.name, *traits]),
+            refusal=NO_HIGHER_ORDER if recovery else "",
+        )
+        updates = {new: buffers[new.name.removeprefix("new_")] for new in graph.outputs[1:]}
+        return Operation(graph, source, updates=updates, recovery=recovery), activation
+
+
+def prepare_unchecked(
+    dtypes: Sequence[Hashable], options: Options, is_synchronized: bool, has_float64: bool = True
+) -> Prepared:
+    """For a caller that knows that the shapes and devices pass `check_tensors`."""
+    training, momentum, _, eps_mode, activation, _, stats_mode, is_invertible, _, _ = options
+    try:
+        operation, activation = layer_operation(
+            training,
+            momentum is None,
+            eps_mode,
+            activation,
+            stats_mode,
+            is_invertible,
+            is_synchronized,
+            has_float64,
+            *dtypes,
+        )
+    except TypeError:
+        check_options(options)  # names a setting that the cache could not hash
+        raise
+    return Prepared(operation, _numbers(options, activation))
 
 
 def prepare(
@@ -161,36 +261,7 @@ def prepare(
     has_float64: bool = True,
 ) -> Prepared:
     """Nothing has run if this raises."""
-    options, is_synchronized = check_options(options), is_synchronized and options.training
-    buffers = check_tensors(tensors, options, is_synchronized)
-    is_cumulative = options.momentum is None and "momentum" not in buffers
-    updates = options.training and buffers.keys() & {"running_mean", "running_var"}
-    if is_cumulative and updates and "count" not in buffers:
-        raise TypeError("momentum must be a number, not None")
-
-    weightings = {None: Weighting.VALUES, "": Weighting.EQUAL, "N": Weighting.BATCH}
-    is_wide = any(b.dtype is DType.FLOAT64 and b.extent is Extent.FULL for b in buffers.values())
-    variant = Variant(
-        training=bool(options.training),
-        eps_mode=options.eps_mode,
-        activation=str(options.activation),
-        weighting=weightings[options.stats_mode if is_synchronized else None],
-        centring=Centring.MEAN
-        if not has_float64
-        else Centring.SAMPLE
-        if is_wide
-        else Centring.ZERO,
-        is_invertible=options.is_invertible,
-        is_cumulative=is_cumulative,
-    )
-    shapes, _, devices = zip(*filter(None, tensors), strict=True)
-    context = Context(len(shapes[0]), shapes[0][1], is_synchronized)
-    operation = _operation(tuple(buffers.values()), variant, context, devices[0])
-    replaced = (output.name.removeprefix("new_") for output in operation.graph.outputs[1:])
-    updated = tuple(map(list(buffers).index, replaced))
-    return Prepared(
-        operation,
-        numbers=(options.eps, options.momentum or 0.0, options.activation_param or 0.0),
-        updated=updated,
-        shapes=(*shapes, shapes[0], *(shapes[operand] for operand in updated)),
-    )
+    is_synchronized = bool(is_synchronized and options.training)
+    check_tensors(tensors, options, is_synchronized)
+    dtypes = [tensor and tensor[1] for tensor in tensors]
+    return prepare_unchecked(dtypes, options, is_synchronized, has_float64)

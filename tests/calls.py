@@ -6,12 +6,12 @@ bfloat16 is named by the string "bfloat16", and its arrays are uint16.
 import ctypes
 import math
 import mmap
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from mge_syncbn.dsl.instantiate import Context
-from mge_syncbn.frontends.numpy import Call
+from mge_syncbn.frontends.numpy import ArrayCall
 from mge_syncbn.frontends.subgraphs import specialise
 from mge_syncbn.ir.graph import Graph, write
 from mge_syncbn.ir.interpreter import convert, interpret
@@ -20,7 +20,6 @@ from mge_syncbn.ir.types import Buffer, DType, Extent, Layout
 from mge_syncbn.layer import ROLES, Options, prepare
 from mge_syncbn.passes.precision import assign_precision
 from mge_syncbn.runtime.cpu import default_cpu
-from mge_syncbn.runtime.operation import Launch
 from tests.random_graphs import EXTENTS
 from tests.reference import Result, relative_error
 
@@ -62,7 +61,7 @@ def guarded_like(array, at_end):
 
 
 @dataclass(frozen=True)
-class GuardedCall(Call):
+class GuardedCall(ArrayCall):
     guards_end: bool = True
 
     def _dense(self, buffer, array):
@@ -76,15 +75,17 @@ class GuardedCall(Call):
 
 
 @dataclass(frozen=True)
-class InterpretedCall(Call):
+class InterpretedCall(ArrayCall):
     """Runs each segment in the interpreter, at the precision that a back end would use."""
 
-    def _launch(self, step, slots):
-        inputs = [decode(slots[index]) for index in step.reads]
-        outputs = interpret(assign_precision(step.segment), inputs, self.shape, self.numbers)
-        return [
-            encode(a, b.dtype.value) for a, b in zip(outputs, step.segment.outputs, strict=True)
-        ]
+    def run(self, operation, operands):
+        return ArrayCall.run(replace(self, device=None), operation, operands)
+
+    def _launch(self, program, leg, reads, call):
+        (segment,) = leg.segments
+        inputs = [decode(reads[leg.reads.index(buffer)]) for buffer in segment.inputs]
+        outputs = interpret(assign_precision(segment), inputs, self.shape, self.numbers)
+        return [encode(a, b.dtype.value) for a, b in zip(outputs, leg.writes, strict=True)]
 
 
 def operation_of(op, inputs, is_synchronized=False):
@@ -93,12 +94,7 @@ def operation_of(op, inputs, is_synchronized=False):
 
 
 def segments_of(*operations):
-    return [
-        step.segment
-        for operation in operations
-        for step in operation.steps
-        if isinstance(step, Launch)
-    ]
+    return [step for each in operations for step in each.steps if isinstance(step, Graph)]
 
 
 def full_derivative(operation):

@@ -47,8 +47,7 @@ def test_bad_options(options, error, message):
 @pytest.mark.parametrize(
     ("tensors", "error", "message"),
     [
-        ({"x": ((3,), "float32", "cpu")}, ValueError, "2-D to 5-D input, got 1-D"),
-        ({"x": ((2,) * 6, "float32", "cpu")}, ValueError, "got 6-D"),
+        ({"x": ((3,), "float32", "cpu")}, ValueError, "got 1-D"),
         ({"x": ((2, 0), "float32", "cpu")}, ValueError, "no channels"),
         ({"x": ((2, 3), "int32", "cpu")}, TypeError, "x must have a floating-point dtype"),
         ({"bias": ((3,), "complex64", "cpu")}, TypeError, "bias must have a floating-point"),
@@ -95,7 +94,7 @@ def updates(x, extra=None, dtype="float32", **options):
     operands = [tensors[buffer.name] for buffer in layer.operation.operands]
     call = InterpretedCall(tensors["x"].shape, Layout.CHANNELS_LAST, layer.numbers)
     _, *outputs = call.run(layer.operation, operands)[layer.operation.outputs]
-    for index, output in zip(layer.updated, outputs, strict=True):
+    for index, output in zip(layer.operation.updates.values(), outputs, strict=True):
         operands[index] = output
     return [array.item() for array in operands[1:]]
 

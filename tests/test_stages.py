@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from mge_syncbn.frontends.numpy import Call
+from mge_syncbn.frontends.numpy import ArrayCall
 from mge_syncbn.ir.ops import SAMPLE_POSITIONS
 from mge_syncbn.ir.types import Extent, Layout
 from mge_syncbn.passes.fuse import fuse
@@ -59,7 +59,7 @@ def run_ranks(xs, rest, dys, residuals=None, call_type=InterpretedCall, **option
             call_type=call_type,
             **options,
         )
-        return result, [purpose.direction for purpose in group.purposes]
+        return result, [label.split()[1] for label in group.labels]
 
     results, exchanges = zip(*on_threads(len(xs), run), strict=True)
     return results, exchanges[0]
@@ -250,7 +250,7 @@ def test_an_empty_batch_has_zero_gradients_without_eps(options, has_float64, ran
 
 
 def check_accuracy(x, dy, rest, layout, tolerance):
-    actual = run_layer(x, *rest, dy=dy, layout=layout, call_type=Call)
+    actual = run_layer(x, *rest, dy=dy, layout=layout, call_type=ArrayCall)
     assert_results_close(actual, reference.batch_norm(x, *rest, dy=dy), tolerance)
 
 
@@ -296,7 +296,7 @@ def test_accuracy_with_2_to_the_25_values_in_a_channel(layout):
     dy += 1
     copies = 2**9
     big_x, big_dy = (np.repeat(array, copies, 0) for array in (x, dy))
-    actual = run_layer(big_x, *rest, dy=big_dy, layout=layout, call_type=Call)
+    actual = run_layer(big_x, *rest, dy=big_dy, layout=layout, call_type=ArrayCall)
     small = reference.batch_norm(x, *rest, dy=dy)
     expected = small._replace(dweight=small.dweight * copies, dbias=small.dbias * copies)
     assert_results_close(actual._replace(y=actual.y[-1:], dx=actual.dx[-1:]), expected, 1e-5)

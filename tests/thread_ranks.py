@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from mge_syncbn.comm.protocol import text_of
+
 HANG_SECONDS = 120
 
 
@@ -15,16 +17,25 @@ class ThreadRank:
     size: int
     barrier: threading.Barrier
     board: list
-    purposes: list = field(default_factory=list)  # of this rank's exchanges so far
+    labels: list = field(default_factory=list)  # of this rank's exchanges so far
+    address = 0
 
-    def gather(self, message, purpose=None):
-        self.purposes.append(purpose)
-        self.board[self.rank] = (message, purpose)
+    @property
+    def adds(self):
+        return self.size > 2
+
+    def gather(self, message, label=None):
+        self.labels.append(label)
+        self.board[self.rank] = (message, label)
         self.barrier.wait()
         assert len({(sent.shape, sent.dtype, why) for sent, why in self.board}) == 1
         gathered = np.concatenate([sent for sent, _ in self.board])
         self.barrier.wait()
         return gathered
+
+    def exchange(self, message, label, rows):
+        gathered = self.gather(message, text_of(label))
+        return gathered if rows > 1 else sum(gathered.reshape(self.size, -1))
 
     def all_reduce(self, value):
         return sum(self.gather(np.asarray(value)[None]))

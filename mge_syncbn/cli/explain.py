@@ -12,7 +12,7 @@ from mge_syncbn.cli import values
 from mge_syncbn.cli.plans import format_plan, layer_operations, memory_passes
 from mge_syncbn.cli.reference import Case
 from mge_syncbn.codegen import jit
-from mge_syncbn.codegen.cpu.program import generate
+from mge_syncbn.codegen.cpu.entry import generate
 from mge_syncbn.ir.graph import Graph
 from mge_syncbn.ir.printer import format_graph
 from mge_syncbn.ir.types import DType, Layout

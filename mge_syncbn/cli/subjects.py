@@ -8,7 +8,7 @@ import numpy as np
 
 from mge_syncbn.cli.plans import DIFFERENTIABLE, prepare_layer
 from mge_syncbn.cli.reference import Array, Case, in_layout
-from mge_syncbn.frontends.numpy import Call, layout_of
+from mge_syncbn.frontends.numpy import ArrayCall, layout_of
 from mge_syncbn.ir.types import DType, Layout
 
 Arrays = Mapping[str, Array]
@@ -29,7 +29,7 @@ def _run_numpy(case: Case, inputs: Arrays) -> Arrays:
     }
     prepared, derivative = prepare_layer(case)
     forward, backward = prepared.operation, derivative.operation
-    call = Call(case.shape, layout_of(arrays["x"]), prepared.numbers)
+    call = ArrayCall(case.shape, layout_of(arrays["x"]), prepared.numbers)
     slots = call.run(forward, [arrays[buffer.name] for buffer in forward.operands])
     gradients = call.run(backward, [*(slots[k] for k in derivative.kept), arrays["dy"]])
     buffers = forward.graph.outputs + backward.graph.outputs

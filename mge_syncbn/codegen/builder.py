@@ -201,6 +201,14 @@ class Pointer:
         raw = self.code.builder.load_atomic(self.raw, "monotonic", self._bytes, typ=self.element)
         return Value(self.code, raw)
 
+    def load_acquire(self) -> Value:
+        """Later loads see all that the writer stored before its `store_release`."""
+        raw = self.code.builder.load_atomic(self.raw, "acquire", self._bytes, typ=self.element)
+        return Value(self.code, raw)
+
+    def store_release(self, value: Value) -> None:
+        self.code.builder.atomic_rmw("xchg", self.raw, value.raw, "release")
+
     def compare_and_swap(self, expected: Value, new: Value) -> None:
         self.code.builder.cmpxchg(self.raw, expected.raw, new.raw, "monotonic")
 
@@ -269,6 +277,12 @@ class Code:
         slot.type = PTR  # llvmlite still gives stack slots typed pointers
         return Pointer(self, slot, element)
 
+    def growing_stack(self, element: ir.Type, count: Value) -> Pointer:
+        """Room that is taken each time the code gets here, and given back when it returns."""
+        slot = self.builder.alloca(element, count.raw)
+        slot.type = PTR
+        return Pointer(self, slot, element)
+
     def call(self, callee: str | Value, result: ir.Type, *arguments: Value | Pointer) -> Any:
         """Call a function by name, declaring it if need be, or by address."""
         module, raw = self.function.module, [argument.raw for argument in arguments]
@@ -279,6 +293,23 @@ class Code:
             function = module.globals.get(callee) or ir.Function(module, signature, callee)
         returned = self.builder.call(function, raw)
         return None if result == VOID else self.wrap(returned)
+
+    def call_variadic(
+        self, name: str, fixed: Sequence[Value | Pointer], others: Sequence[Value | Pointer]
+    ) -> None:
+        """Call a C function such as printf, and ignore the int that it returns."""
+        module = self.function.module
+        signature = ir.FunctionType(I32, [argument.raw.type for argument in fixed], var_arg=True)
+        function = module.globals.get(name) or ir.Function(module, signature, name)
+        self.builder.call(function, [argument.raw for argument in (*fixed, *others)])
+
+    def text(self, text: str) -> Pointer:
+        """A C string."""
+        module, data = self.function.module, bytearray(f"{text}\0".encode())
+        constant = ir.Constant(ir.ArrayType(I8, len(data)), data)
+        variable = ir.GlobalVariable(module, constant.type, module.get_unique_name("text"))
+        variable.initializer, variable.type = constant, PTR
+        return Pointer(self, variable, I8)
 
     def ret(self, value: Value | None = None) -> None:
         if value is None:

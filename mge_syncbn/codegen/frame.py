@@ -78,7 +78,7 @@ class Frame:
                     # Earlier totals come first: nested loops would cost ranks ** depth.
                     earlier = {n: values(n) for n in walk(node.args) if n.op == "sum_ranks"}
                     result = Variable(self.code.constant(F64, 0, lanes))
-                    with self.code.loop(0, self.argument(Argument.RANKS)) as row:
+                    with self.code.loop(0, self.argument(Argument.ROWS)) as row:
                         of_row = self.channel_values(channel, lanes, total, row)
                         result.value += replace(of_row, known=earlier)(*node.args)
                     return result.value

@@ -2,6 +2,7 @@
 
 import functools
 import mmap
+import os
 import threading
 from typing import Any
 
@@ -11,13 +12,18 @@ from mge_syncbn.codegen.cpu.schedule import Host
 
 # LLVM's context is not thread-safe, and a module passes through several calls.
 compiling = threading.RLock()
+# A child forked in the middle of a compilation would inherit locks that nobody releases.
+os.register_at_fork(
+    before=compiling.acquire, after_in_parent=compiling.release, after_in_child=compiling.release
+)
 
 
 @functools.cache
 def _features() -> Any:
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-    return binding.get_host_cpu_features()
+    with compiling:
+        binding.initialize_native_target()
+        binding.initialize_native_asmprinter()
+        return binding.get_host_cpu_features()
 
 
 @functools.cache

@@ -3,21 +3,25 @@
 import functools
 import operator
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mge_syncbn.comm.mpi_job import current_job, make_label
-from mge_syncbn.comm.protocol import Purpose
+from mge_syncbn.comm.environment import timeout
+from mge_syncbn.comm.mailbox import open_mailbox
+from mge_syncbn.comm.mpi_job import current_job
+from mge_syncbn.comm.native import State
+from mge_syncbn.comm.protocol import FEW_RANKS, make_label, text_of
 
 Array = NDArray[Any]
 
 
 @dataclass(frozen=True)
 class MpiGroup:
-    """A `Communicator` for NumPy arrays: the given ranks of the MPI world, or all of them.
+    """The given ranks of the MPI world, or all of them.
 
     A group is only a list of numbers. Making, copying or unpickling one involves no other rank.
     """
@@ -39,14 +43,10 @@ class MpiGroup:
     def size(self) -> int:
         return len(self.members)
 
-    def gather(self, message: Array, purpose: Purpose | str) -> Array:
+    def gather(self, message: Array, purpose: str) -> Array:
         """Return every rank's 1-D `message`, joined in rank order."""
         _check_message(message)
-        return self._gather(message, self.label(purpose, message.dtype, message.size))
-
-    def label(self, purpose: Purpose | str, dtype: np.dtype[Any], length: int) -> bytes:
-        """What a gather of such a message is known by."""
-        return _label(purpose, self.members, dtype, length)
+        return self._gather(message, _label(purpose, self.members, message.dtype, message.size))
 
     def sum(self, values: Array, purpose: str, detail: object = None, divisor: int = 1) -> Array:
         """Return the sum of every rank's 1-D floats over `divisor`, with the same bits on all.
@@ -103,6 +103,52 @@ class MpiGroup:
         return rows
 
 
+class OverMpi:
+    """A group's `Transport` for NumPy arrays: a mailbox if its ranks share a host, or else MPI."""
+
+    def __init__(self, group: MpiGroup) -> None:
+        job, _ = current_job(), group.rank  # Refuses a rank that is not in the group.
+        assert job is not None
+        self.group, self.size, self.job = group, group.size, job
+
+    @functools.cached_property
+    def _state(self) -> State:
+        return _shared_state(self.group.members)
+
+    @property
+    def adds(self) -> bool:
+        return self.size > FEW_RANKS and type(self._state) is State
+
+    @property
+    def address(self) -> int:
+        return self._state.address
+
+    def turn(self, label: bytes, *queue: Any) -> AbstractContextManager[None]:
+        """`queue` is a caller that only queues its exchanges, and how to finish them."""
+        self._state.set_timeout(timeout())
+        return self.job.turn(label, *queue or [self.job])
+
+    def error(self) -> BaseException:
+        return self._state.error()
+
+    def exchange(self, message: Any, label: bytes, rows: int) -> Any:
+        return self.group.gather(message, text_of(label))
+
+
+@functools.cache
+def _shared_state(members: tuple[int, ...]) -> State:
+    """The ranks meet over MPI to find out whether they share a host."""
+    group, job = MpiGroup(members), current_job()
+    assert job is not None
+
+    def gather(data: bytes) -> list[bytes]:
+        rows = group.gather(np.frombuffer(data, np.uint8), "the first exchange of a layer")
+        return [row.tobytes() for row in rows.reshape(len(members), -1)]
+
+    mailbox = open_mailbox(gather, job.mailbox_function, group.rank, members)
+    return mailbox or job.round_state(members)
+
+
 @functools.cache
 def world() -> MpiGroup | None:
     """All ranks, or None unless an MPI launcher started this process.
@@ -133,7 +179,7 @@ def _check_message(message: Array) -> None:
 
 @functools.lru_cache(maxsize=1024)
 def _label(
-    purpose: Purpose | str,
+    purpose: str,
     members: tuple[int, ...],
     dtype: np.dtype[Any],
     length: int,

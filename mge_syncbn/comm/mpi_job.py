@@ -12,10 +12,8 @@ import atexit
 import contextlib
 import faulthandler
 import functools
-import hashlib
 import os
 import signal
-import struct
 import sys
 import threading
 import time
@@ -23,33 +21,25 @@ from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType, TracebackType
 from typing import TYPE_CHECKING, Any, NoReturn
 
-import numpy as np
 from numpy.typing import NDArray
 
-from mge_syncbn.codegen.abi import Entry, pack_arguments
 from mge_syncbn.comm import environment
 from mge_syncbn.comm.mpi_round import (
-    DIGEST_BYTES,
-    LABEL_BYTES,
+    FAREWELL,
+    INCOMING_GAP,
     LABEL_TAG,
     LAST_WORDS_MICROSECONDS,
-    LONGEST_NAP_MICROSECONDS,
-    compile_round,
+    OUTGOING_STRIDE,
+    MailboxInJob,
+    Round,
 )
+from mge_syncbn.comm.native import LONGEST_NAP_MICROSECONDS, State
+from mge_syncbn.comm.protocol import LABEL_BYTES, NativeExchange, text_of
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
 _MOST_BYTES = 1 << 30  # MPI counts in ints
-
-
-def make_label(text: str, detail: object = None) -> bytes:
-    """A label that shows the start of `text`, and equals another only if all of both agrees."""
-    digest = hashlib.blake2b(repr((text, detail)).encode(), digest_size=DIGEST_BYTES).digest()
-    return (digest + text.encode())[: LABEL_BYTES - 1].ljust(LABEL_BYTES, b"\0")
-
-
-_FAREWELL = make_label("its exit")
 
 
 class Job:
@@ -60,11 +50,11 @@ class Job:
         self.size = channel.size
         self._mpi = mpi
         self._channel = channel
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a signal handler may come to exchange too
         self._owner: int | None = os.getpid()
         self._neighbours: dict[int, int] = {}
         self._queued: tuple[object, Callable[[], None]] | None = None
-        self.round_address = compile_round(mpi, channel.handle, self.rank)
+        self._round, self._mailbox = Round(mpi, channel.handle).load(), 0
         # mpi4py asks for this by default, but a script may have started MPI with less.
         self.allows_threads: bool = mpi.Query_thread() == mpi.THREAD_MULTIPLE
         atexit.register(self._leave)
@@ -76,31 +66,25 @@ class Job:
         """False in a forked child, and once this rank has left."""
         return self._owner == os.getpid() and not self._mpi.Is_finalized()
 
-    def require_open(self, purpose: object) -> None:
-        if not self.is_open:
-            raise RuntimeError(
-                f"{purpose} needs the other ranks, which a forked child of "
-                f"rank {self.rank} (or a rank that has left the job) cannot reach"
-            )
+    def round_state(self, members: Sequence[int]) -> State:
+        """For exchanges over MPI among these ranks."""
+        pids = [self._neighbours.get(member, 0) for member in members]
+        return State(self._round, members.index(self.rank), members, pids)
 
-    def describe_round(
-        self,
-        label: bytes,
-        peers: Sequence[int],
-        length: int,
-        strides: tuple[int, int],
-        timeout: float,
-        called_from_python: bool = False,
-    ) -> list[int]:
-        """The words of a `Round`. They point into `label`, which must outlive them."""
-        labels = (np.frombuffer(text, np.uint8).ctypes.data for text in (label, _FAREWELL))
-        limit = int(min(timeout * 1e6, 2**62))
-        members = (word for peer in peers for word in (peer, self._neighbours.get(peer, 0)))
-        return [*labels, length, *strides, limit, called_from_python, len(peers), *members]
+    def mailbox_function(self) -> int:
+        self._mailbox = self._mailbox or MailboxInJob(self._mpi, self._channel.handle).load()
+        return self._mailbox
 
     @contextlib.contextmanager
-    def turn(self, caller: object, finish: Callable[[], None] | None = None) -> Iterator[None]:
+    def turn(
+        self, label: bytes, caller: object, finish: Callable[[], None] | None = None
+    ) -> Iterator[None]:
         """Rounds must keep their order. A caller that only queues them says how to `finish`."""
+        if not self.is_open:
+            raise RuntimeError(
+                f"{text_of(label)} needs the other ranks, which a forked child of "
+                f"rank {self.rank} (or a rank that has left the job) cannot reach"
+            )
         with self._lock:
             if self._queued and self._queued[0] != caller:
                 self._queued[1]()
@@ -112,7 +96,7 @@ class Job:
         """For a rank that is leaving, whose exceptions would be ignored."""
         if self.is_open:
             try:
-                with self.turn(self):
+                with self.turn(FAREWELL, self):
                     pass
             except Exception as error:
                 self.abort(f"work that rank {self.rank} had queued failed: {error}")
@@ -121,20 +105,15 @@ class Job:
         self, label: bytes, peers: Sequence[int], outgoing: NDArray[Any], incoming: NDArray[Any]
     ) -> None:
         """Send the bytes `outgoing[i]` to each rank `peers[i]`, which fills `incoming[i]`."""
-        self.require_open(label[DIGEST_BYTES:].decode(errors="ignore").rstrip("\0"))
-        length, strides = incoming.shape[1], (outgoing.strides[0], incoming.strides[0])
-        with self.turn(self):
+        length, state = incoming.shape[1], self.round_state(peers)
+        state.set_timeout(environment.timeout())
+        with self.turn(label, self):
             for start in range(0, max(length, 1), _MOST_BYTES):
                 piece = min(length - start, _MOST_BYTES)
-                words = self.describe_round(
-                    label, peers, piece, strides, environment.timeout(), True
-                )
-                described = np.array(words, np.int64)
-                buffers = struct.pack(
-                    "2P", outgoing.ctypes.data + start, incoming.ctypes.data + start
-                )
-                arguments = pack_arguments((), len(peers), 0, described.ctypes.data, ())
-                Entry(self.round_address)(buffers, arguments, 0)
+                state.words[OUTGOING_STRIDE] = outgoing.strides[0]
+                state.words[INCOMING_GAP] = incoming.strides[0] - piece
+                data = (outgoing.ctypes.data + start, incoming.ctypes.data + start)
+                NativeExchange(self._round)(state.address, label, *data, piece, len(peers))
 
     def watch_neighbours(self) -> None:
         """Notice at once when a rank on this machine dies. Every rank must call this.
@@ -158,7 +137,7 @@ class Job:
         self._owner = None
         requests = []
         for peer in set(range(self.size)) - {self.rank}:
-            requests.append(self._channel.Isend(_FAREWELL, peer, LABEL_TAG))
+            requests.append(self._channel.Isend(FAREWELL, peer, LABEL_TAG))
             requests.append(self._channel.Irecv(bytearray(LABEL_BYTES), peer, LABEL_TAG))
         # No deadline: another rank may evaluate or save for hours. MPI_Finalize would wait for it
         # too, but at the cost of a core.

@@ -1,203 +1,185 @@
-"""One round of labelled messages between MPI ranks, as native code.
-
-Python calls it, and so does MegEngine's CPU queue, which cannot call Python: MegEngine holds the
-GIL while it waits for that queue. The function has the calling convention of a kernel. Its
-buffers are the outgoing and the incoming bytes, and its launcher is the address of a `Round`.
-"""
+"""Labelled messages between MPI ranks, as native code. Whatever goes wrong ends the job."""
 
 import ctypes
-import time
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from enum import IntEnum
 from types import ModuleType
 
-from llvmlite import ir
-
-from mge_syncbn.codegen import jit
-from mge_syncbn.codegen.abi import ENTRY, Argument, entry_function
+from mge_syncbn.codegen.abi import resident
 from mge_syncbn.codegen.builder import F64, I8, I32, I64, PTR, VOID, Pointer, Value
 from mge_syncbn.comm.environment import TIMEOUT_VARIABLE
+from mge_syncbn.comm.mailbox import MailboxEmitter
+from mge_syncbn.comm.native import Emitter, Word
+from mge_syncbn.comm.protocol import DIGEST_BYTES, LABEL_BYTES, make_label
 
-DIGEST_BYTES = 16  # a label is a digest, then text that ends in a zero
-LABEL_BYTES = 240
 LABEL_TAG, PAYLOAD_TAG = 0, 1
-
-# A rank polls eagerly at first, then naps for a hundredth of the time that it has waited.
-EAGER_MICROSECONDS = 20_000
-LONGEST_NAP_MICROSECONDS = 10_000
+FAREWELL = make_label("its exit")  # what a rank sends when it leaves, so that nobody waits for it
 # The launcher drops output that it has not yet forwarded when the job ends.
 LAST_WORDS_MICROSECONDS = 100_000
 
-
-class Round(IntEnum):
-    """The 64-bit words that describe a round. Two more follow for each peer: rank and pid."""
-
-    LABEL = 0  # addresses of this rank's label, and of the one that a leaving rank sends
-    FAREWELL = 1
-    BYTES = 2
-    OUTGOING_STRIDE = 3  # zero sends every peer the same bytes
-    INCOMING_STRIDE = 4
-    TIMEOUT_MICROSECONDS = 5
-    CALLED_FROM_PYTHON = 6
-    PEER_COUNT = 7
-    PEERS = 8
+# The round's own words of the state. With zeros, every peer gets the same bytes, and rows touch.
+OUTGOING_STRIDE, INCOMING_GAP = Word.OWN_USE, Word.OWN_USE + 1
 
 
 class Request(IntEnum):
     LABEL_IN = 0
-    LABEL_OUT = 1
-    PAYLOAD_OUT = 2
-    PAYLOAD_IN = 3
+    PAYLOAD_IN = 1
+    LABEL_OUT = 2
+    PAYLOAD_OUT = 3
 
 
 PEER_WORDS = len(Request) + LABEL_BYTES // 8  # a peer's requests, then the label that it sent
 
 
-class _Emitter:
-    def __init__(self, mpi: ModuleType, channel: int, rank: int) -> None:
-        self.mpi, self.library, self.rank = mpi, ctypes.CDLL(mpi.__file__), rank
-        self.code = code = entry_function(ir.Module())
-        buffers, arguments, _ = code.parameters
-        self.channel = code.index(channel)
-        self.round = code.pointer(arguments[Argument.LAUNCHER], I64)
-        self.label = code.pointer(self.round[Round.LABEL], I8)
-        self.start = self._now()
-        outgoing, incoming = (code.pointer(buffers[k], I8) for k in (0, 1))
-        count, length = self.round[Round.PEER_COUNT], self.round[Round.BYTES]
-        self.peers = Pointer(code, code.builder.alloca(I64, (count * PEER_WORDS).raw), I64)
-        self.peers.raw.type = PTR
+class _InJob(Emitter):
+    """`channel` is the handle of the job's private communicator."""
 
-        def rows(index: Value) -> tuple[Pointer, Pointer]:
-            sent = outgoing + index * self.round[Round.OUTGOING_STRIDE]
-            return sent, incoming + index * self.round[Round.INCOMING_STRIDE]
+    timeout_name = TIMEOUT_VARIABLE
 
-        with code.loop(0, count) as index:
-            sent, received = rows(index)
-            with code.when(self._rank_of(index).equals(rank)):
-                code.call("memcpy", PTR, received, sent, length)
-            with self._unless_own(index):
-                self._post(
-                    "MPI_Irecv", self._their_label(index), LABEL_BYTES, index, Request.LABEL_IN
-                )
-                self._post("MPI_Isend", self.label, LABEL_BYTES, index, Request.LABEL_OUT)
-                self._post("MPI_Isend", sent, length, index, Request.PAYLOAD_OUT)
-        # A payload is only received once its label has shown that it fits.
-        with code.loop(0, count) as index, self._unless_own(index):
-            self._wait(index, code.index(Request.LABEL_IN))
-            self._check_label(index)
-            self._post("MPI_Irecv", rows(index)[1], length, index, Request.PAYLOAD_IN)
-        with (
-            code.loop(0, count) as index,
-            self._unless_own(index),
-            code.loop(Request.LABEL_OUT, len(Request)) as request,
-        ):
-            self._wait(index, request)
-        code.ret(self._int(0))
+    def __init__(self, mpi: ModuleType, channel: int) -> None:
+        super().__init__()
+        self.mpi, self.library = mpi, ctypes.CDLL(mpi.__file__)
+        self.channel = self.code.index(channel)
 
-    def _int(self, number: Value | int) -> Value:
-        return self.code.index(number).to(I32)
+    def envelope(self, peer: Value, tag: int) -> tuple[Value, ...]:
+        return self.int32(self.rank_of(peer)), self.int32(tag), self.channel
 
-    def _rank_of(self, index: Value) -> Value:
-        return self.round[index * 2 + Round.PEERS]
-
-    def _unless_own(self, index: Value) -> AbstractContextManager[None]:
-        return self.code.when(self._rank_of(index).differs(self.rank))
-
-    def _request(self, index: Value, request: Value | int) -> Pointer:
-        return self.peers + (index * PEER_WORDS + request)
-
-    def _their_label(self, index: Value) -> Pointer:
-        return self._request(index, len(Request)).of(I8)
-
-    def _call(self, library: ctypes.CDLL, name: str, *arguments: Value | Pointer) -> Value:
-        address = ctypes.c_size_t.from_buffer(getattr(library, name)).value
-        return self.code.call(self.code.index(address), I32, *arguments)
-
-    def _post(
-        self, name: str, data: Pointer, length: Value | int, index: Value, request: Request
-    ) -> None:
+    def data(self, start: Pointer, length: Value | int) -> tuple[Pointer, Value, Value]:
         # Handles are ints in MPICH and pointers in Open MPI; a register holds either.
-        tag = LABEL_TAG if request in (Request.LABEL_IN, Request.LABEL_OUT) else PAYLOAD_TAG
-        message = (data, self._int(length), self.code.index(self.mpi.BYTE.handle))
-        envelope = (self._int(self._rank_of(index)), self._int(tag), self.channel)
-        status = self._call(self.library, name, *message, *envelope, self._request(index, request))
-        self._fail_if(status.differs(0), index, "MPI failed to reach rank %ld")
+        return start, self.int32(length), self.code.index(self.mpi.BYTE.handle)
 
-    def _now(self) -> Value:
-        clock = self.code.stack(I64, 2)
-        self.code.call("clock_gettime", I32, self._int(time.CLOCK_MONOTONIC), clock)
-        return clock[0] * 1_000_000 + clock[1] // 1000
+    def call_mpi(self, peer: Value, name: str, *arguments: Value | Pointer) -> None:
+        status = self.call_in(self.library, name, *arguments)
+        self.fail_if(status.differs(0), peer, "MPI failed to reach rank %ld")
 
-    def _wait(self, index: Value, request: Value) -> None:
+    def fail_for_label(self, peer: Value, theirs: Pointer) -> None:
+        farewell = self.code.pointer(self.code.index(resident(FAREWELL)), I8)
+        self.fail_if(self.same_bytes(theirs, farewell, DIGEST_BYTES), peer, "rank %ld has exited")
+        super().fail_for_label(peer, theirs)
+
+    def give_up(self, report: Pointer) -> None:
+        code, line = self.code, self.code.text("mge-syncbn: %s. Ending the job.\n")
+        code.call_variadic("dprintf", (self.int32(2), line), (report,))
+        code.call("usleep", I32, self.int32(LAST_WORDS_MICROSECONDS))
+        world = code.index(self.mpi.COMM_WORLD.handle)
+        self.call_in(self.library, "MPI_Abort", world, self.int32(1))
+        code.call("_exit", VOID, self.int32(1))
+
+
+class MailboxInJob(_InJob, MailboxEmitter):
+    def check_peer(self, peer: Value, is_pending: Callable[[], Value]) -> None:
+        """A peer that sends a label over MPI before it has come to the mailbox is elsewhere."""
+        code, envelope = self.code, self.envelope(peer, LABEL_TAG)
+        has_sent, details = code.stack(I32), code.stack(I64, 8)
+        self.call_mpi(peer, "MPI_Iprobe", *envelope, has_sent, details)
+        with code.when(has_sent.load().differs(0) & is_pending()):
+            theirs = code.stack(I8, LABEL_BYTES)
+            self.call_mpi(peer, "MPI_Recv", *self.data(theirs, LABEL_BYTES), *envelope, details)
+            self.fail_for_label(peer, theirs)
+        super().check_peer(peer, is_pending)
+
+
+class Round(_InJob):
+    """For one row of several ranks, it adds float64 messages. Otherwise all send to all."""
+
+    def load(self) -> int:
+        code = self.code
+        self._peers = code.growing_stack(I64, self.size * PEER_WORDS)
+        with code.when(self.rows.equals(self.size)):
+            self._all_to_all()
+        with code.when(self.rows.differs(self.size)):
+            self._add_along_tree()
+        return super().load()
+
+    def _all_to_all(self) -> None:
+        code, state = self.code, self.state
+
+        def rows(peer: Value) -> tuple[Pointer, Pointer]:
+            sent = self.message + peer * state[OUTGOING_STRIDE]
+            return sent, self.gathered + peer * (self.length + state[INCOMING_GAP])
+
+        code.call("memcpy", PTR, *rows(self.own)[::-1], self.length)
+        with code.loop(0, self.size) as peer, self._unless_own(peer):
+            self._send(peer, rows(peer)[0])
+        with code.loop(0, self.size) as peer, self._unless_own(peer):
+            self._start_receiving(peer, rows(peer)[1])
+        with (
+            code.loop(0, self.size) as peer,
+            self._unless_own(peer),
+            code.loop(Request.PAYLOAD_IN, len(Request)) as request,
+        ):
+            self._finish(peer, request)
+
+    def _add_along_tree(self) -> None:
+        """Sums go up a binary tree and the total comes down, so a rank gets three messages at most.
+
+        The message's own memory takes what the children send.
+        """
+        code, parent = self.code, (self.own - 1) // 2
+        children = (self.own * 2 + 1, (self.own * 2 + 3).at_most(self.size))
+        total, share = self.gathered.of(F64), self.message.of(F64)
+
+        def receive(peer: Value, into: Pointer) -> None:
+            self._start_receiving(peer, into)
+            self._finish(peer, Request.PAYLOAD_IN)
+
+        def finish_sending(peer: Value) -> None:
+            with code.loop(Request.LABEL_OUT, len(Request)) as request:
+                self._finish(peer, request)
+
+        code.call("memcpy", PTR, self.gathered, self.message, self.length)
+        with code.loop(*children) as child:
+            receive(child, self.message)
+            with code.loop(0, self.length // 8) as index:
+                total[index] += share[index]
+        with code.when(self.own > 0):
+            self._send(parent, self.gathered)
+            finish_sending(parent)
+            receive(parent, self.gathered)
+        with code.loop(*children) as child:
+            self._send(child, self.gathered)
+        with code.loop(*children) as child:
+            finish_sending(child)
+
+    def _unless_own(self, peer: Value) -> AbstractContextManager[None]:
+        return self.code.when(peer.differs(self.own))
+
+    def _request(self, peer: Value, request: Value | int) -> Pointer:
+        return self._peers + (peer * PEER_WORDS + request)
+
+    def _post(self, peer: Value, request: Request, start: Pointer) -> None:
+        is_label = request in (Request.LABEL_IN, Request.LABEL_OUT)
+        name = "MPI_Isend" if request >= Request.LABEL_OUT else "MPI_Irecv"
+        data = self.data(start, LABEL_BYTES if is_label else self.length)
+        envelope = self.envelope(peer, LABEL_TAG if is_label else PAYLOAD_TAG)
+        self.call_mpi(peer, name, *data, *envelope, self._request(peer, request))
+
+    def _send(self, peer: Value, payload: Pointer) -> None:
+        self._post(peer, Request.LABEL_OUT, self.label)
+        self._post(peer, Request.PAYLOAD_OUT, payload)
+
+    def _start_receiving(self, peer: Value, payload: Pointer) -> None:
+        """A payload is only received once its label has shown that it fits."""
+        theirs = self._request(peer, len(Request)).of(I8)
+        self._post(peer, Request.LABEL_IN, theirs)
+        self._finish(peer, Request.LABEL_IN)
+        with self.code.when(~self.same_bytes(theirs, self.label, DIGEST_BYTES)):
+            self.fail_for_label(peer, theirs)
+        self._post(peer, Request.PAYLOAD_IN, payload)
+
+    def _finish(self, peer: Value, request: Value | int) -> None:
         code = self.code
         done, details = code.stack(I32), code.stack(I64, 8)
 
         def is_pending() -> Value:
-            pending = self._request(index, request)
-            status = self._call(self.library, "MPI_Test", pending, done, details)
-            self._fail_if(status.differs(0), index, "MPI failed to reach rank %ld")
+            self.call_mpi(peer, "MPI_Test", self._request(peer, request), done, details)
             return done.load().equals(0)
 
-        with code.repeat(is_pending):
-            waited = self._now() - self.start
-            code.call("sched_yield", I32)
-            with code.when(waited > EAGER_MICROSECONDS):
-                self._check_patience(index, waited)
-                code.call(
-                    "usleep", I32, self._int((waited // 100).at_most(LONGEST_NAP_MICROSECONDS))
-                )
+        def check_peer() -> None:
+            pid = self.state[peer * 2 + (Word.MEMBERS + 1)]
+            with code.when(pid > 0):
+                is_gone = code.call("kill", I32, self.int32(pid), self.int32(0)).differs(0)
+                self.fail_if(is_gone, peer, "rank %ld died")
 
-    def _check_patience(self, index: Value, waited: Value) -> None:
-        code, python = self.code, ctypes.pythonapi
-        pid = self.round[index * 2 + (Round.PEERS + 1)]
-        limit = self.round[Round.TIMEOUT_MICROSECONDS]
-        with code.when(pid > 0):
-            is_gone = code.call("kill", I32, self._int(pid), self._int(0)).differs(0)
-            self._fail_if(is_gone, index, "rank %ld died")
-        late = f"rank %ld did not come within %g s ({TIMEOUT_VARIABLE})"
-        self._fail_if(waited > limit, index, late, limit.to(F64) / 1e6)
-        with code.when(self.round[Round.CALLED_FROM_PYTHON] > 0):
-            # Messages are in flight, so after an exception no later exchange could be trusted.
-            gil = self._call(python, "PyGILState_Ensure")
-            raised = self._call(python, "PyErr_CheckSignals").differs(0)
-            self._fail_if(raised, index, "a signal interrupted its wait for rank %ld")
-            self._call(python, "PyGILState_Release", gil)
-
-    def _check_label(self, index: Value) -> None:
-        code, theirs = self.code, self._their_label(index)
-
-        def matches(other: Pointer, start: int = 0) -> Value:
-            length = code.index(LABEL_BYTES - start)
-            return code.call("memcmp", I32, theirs + start, other + start, length).equals(0)
-
-        with code.when(~matches(self.label)):
-            farewell = code.pointer(self.round[Round.FAREWELL], I8)
-            self._fail_if(matches(farewell), index, "rank %ld has exited")
-            same_text = matches(self.label, DIGEST_BYTES)
-            self._fail_if(same_text, index, "rank %ld brings other tensors to it")
-            self._fail_if(~same_text, index, "rank %ld is in %s", theirs + DIGEST_BYTES)
-
-    def _fail_if(
-        self, condition: Value, index: Value, cause: str, *details: Value | Pointer
-    ) -> None:
-        code, module = self.code, self.code.function.module
-        with code.when(condition):
-            line = (
-                f"mge-syncbn: rank {self.rank} is in %s, but {cause}. Ending the job.\n\0".encode()
-            )
-            text = ir.Constant(ir.ArrayType(I8, len(line)), bytearray(line))
-            template = ir.GlobalVariable(module, text.type, module.get_unique_name("message"))
-            template.initializer, template.type = text, PTR
-            signature = ir.FunctionType(I32, [I32, PTR], var_arg=True)
-            dprintf = module.globals.get("dprintf") or ir.Function(module, signature, "dprintf")
-            values = (self.label + DIGEST_BYTES, self._rank_of(index), *details)
-            code.builder.call(dprintf, [I32(2), template, *(value.raw for value in values)])
-            code.call("usleep", I32, self._int(LAST_WORDS_MICROSECONDS))
-            world = code.index(self.mpi.COMM_WORLD.handle)
-            self._call(self.library, "MPI_Abort", world, self._int(1))
-            code.call("_exit", VOID, self._int(1))
-
-
-def compile_round(mpi: ModuleType, channel: int, rank: int) -> int:
-    """The function's address, for this process and the communicator whose handle is `channel`."""
-    return jit.load(_Emitter(mpi, channel, rank).code.function.module, ENTRY)
+        self.wait(peer, is_pending, check_peer)

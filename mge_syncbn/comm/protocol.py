@@ -1,34 +1,55 @@
-"""What a plan needs from a group of ranks."""
+"""What a program needs from a group of ranks, and the labels that say what a message is."""
 
-from typing import NamedTuple, Protocol, TypeVar
+import ctypes
+import hashlib
+from contextlib import AbstractContextManager
+from typing import Any, Protocol, TypeVar
 
 Message = TypeVar("Message")
 
+DIGEST_BYTES = 16  # a label is a digest, then text that ends in a zero
+LABEL_BYTES = 320
+FEW_RANKS = 4  # up to here, gathering every rank's message takes less time than adding on the way
 
-class Purpose(NamedTuple):
-    """Why ranks meet. Ranks that disagree about it must not combine their messages."""
-
-    name: str
-    channels: int
-    direction: str
-
-    def __str__(self) -> str:
-        return f"the {self.direction} pass of {self.name} with {self.channels} channels"
+# int32 exchange(void* state, char* label, void* message, void* gathered, int64 bytes, int64 rows)
+NativeExchange = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 4, *[ctypes.c_int64] * 2)
 
 
-class Communicator(Protocol[Message]):
-    """A group of ranks.
+def make_label(text: str, detail: object = None) -> bytes:
+    """A label that shows the start of `text`, and equals another only if all of both agrees."""
+    digest = hashlib.blake2b(repr((text, detail)).encode(), digest_size=DIGEST_BYTES).digest()
+    shown = text.encode(errors="replace")
+    return (digest + shown)[: LABEL_BYTES - 1].ljust(LABEL_BYTES, b"\0")
 
-    An all-reduce is a gather whose rows the next kernel adds in rank order. That gives every
-    rank the same bits, and lets float64 travel through libraries that only carry int32.
+
+def text_of(label: bytes) -> str:
+    return label[DIGEST_BYTES:].decode(errors="ignore").rstrip("\0")
+
+
+class Transport(Protocol[Message]):
+    """This rank's way to the rest of its group.
+
+    An all-reduce is an exchange whose rows the next kernel adds in rank order. That gives every
+    rank the same bits, and lets float64 travel through libraries that only carry int32. Ranks whose
+    labels differ never combine their messages.
     """
-
-    @property
-    def rank(self) -> int: ...
 
     @property
     def size(self) -> int: ...
 
-    def gather(self, message: Message, purpose: Purpose) -> Message:
-        """Return every rank's 1-D `message`, joined in rank order into one 1-D buffer."""
-        ...
+    @property
+    def adds(self) -> bool:
+        """Whether it would rather add float64 messages on the way, and deliver one row."""
+
+    @property
+    def address(self) -> int:
+        """Of its native state, whose first word is a `NativeExchange`; or else zero."""
+
+    def turn(self, label: bytes) -> AbstractContextManager[Any]:
+        """Held while native exchanges start, because they must keep their order."""
+
+    def error(self) -> BaseException:
+        """Why a native exchange failed."""
+
+    def exchange(self, message: Message, label: bytes, rows: int) -> Message:
+        """Without native state: every rank's 1-D `message`, joined; for one row, their sum."""

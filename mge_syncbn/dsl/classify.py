@@ -23,8 +23,8 @@ def full_shape(record: Record, shapes: Mapping[int, Sizes]) -> Sizes:
     full = max(
         shapes.values(),
         key=lambda s: (
-            sum(size != 1 for size in s) > 1,  # no parameter has two such axes
-            _spans_batch(s) or math.prod(s) > 1,
+            len([size for size in s if size != 1]) > 1,  # no parameter has two such axes
+            _spans_batch(s) or bool(math.prod(s) > 1),
             len(s),
             _spans_batch(s),
             math.prod(s),

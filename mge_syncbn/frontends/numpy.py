@@ -1,21 +1,21 @@
 """Operations on NumPy arrays, with ranks over MPI."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from mge_syncbn.codegen.abi import pack_arguments
 from mge_syncbn.comm import mpi
-from mge_syncbn.comm.protocol import Communicator
+from mge_syncbn.comm.protocol import Transport
 from mge_syncbn.dsl.record import Record
 from mge_syncbn.frontends.subgraphs import communicates, is_number, numbers_among, specialise
 from mge_syncbn.ir.interpreter import Array
 from mge_syncbn.ir.types import Buffer, DType, Extent, Layout
 from mge_syncbn.runtime.cpu import default_cpu
 from mge_syncbn.runtime.kernel import Device, preferred_layout
-from mge_syncbn.runtime.operation import Launch, Operation
+from mge_syncbn.runtime.operation import Operation
+from mge_syncbn.runtime.program import Call, Leg, Program
 
 
 def _contiguous(array: Array) -> Array:
@@ -23,19 +23,20 @@ def _contiguous(array: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Call:
-    """What the runs of an operation and of its derivatives share. bfloat16 travels as uint16."""
+class ArrayCall:
+    """A call, with the layout and device of its arrays. bfloat16 travels as uint16."""
 
     shape: tuple[int, ...]
     layout: Layout
     numbers: Sequence[float] = ()
-    group: Communicator[Array] | None = None
-    device: Device = field(default_factory=default_cpu)
+    transport: Transport[Array] | None = None
+    device: Device | None = field(default_factory=default_cpu)
 
     def run(self, operation: Operation, operands: Sequence[Array]) -> list[Array]:
         """All the slots of `operation`. Those that are not full-size are flat."""
         dense = [self._dense(*pair) for pair in zip(operation.operands, operands, strict=True)]
-        return operation.run(dense, self._launch, self.group, self.shape[1])
+        call = Call(self.shape, self.numbers, self.transport)
+        return [*operation.program(self.device, self.layout, call).run(call, dense, self._launch)]
 
     def _dense(self, buffer: Buffer, array: Array) -> Array:
         axis = -1 if self.layout is Layout.CHANNELS_LAST else 1
@@ -52,17 +53,10 @@ class Call:
             return np.moveaxis(np.empty((batch, *inner, channels), dtype), -1, 1)
         return np.empty(self.shape, dtype)
 
-    def _launch(self, step: Launch, slots: Mapping[int, Array]) -> list[Array]:
-        kernel = step.kernel(self.device, self.layout)
-        outputs = [self._allocate(buffer) for buffer in step.segment.outputs + kernel.workspace]
-        addresses = [array.ctypes.data for array in [slots[k] for k in step.reads] + outputs]
-        ranks = self.group.size if self.group else 1
-        arguments = pack_arguments(
-            self.shape, ranks, self.device.workers, self.device.launcher, self.numbers
-        )
-        if status := kernel.entry(np.array(addresses, np.uint64).tobytes(), arguments, 0):
-            raise self.device.error(status)
-        return outputs
+    def _launch(self, program: Program, leg: Leg, reads: list[Array], call: Call) -> list[Array]:
+        writes = [self._allocate(buffer) for buffer in leg.writes]
+        program.start(leg, [array.ctypes.data for array in reads + writes], call)
+        return writes
 
 
 def layout_of(array: Array) -> Layout:
@@ -78,15 +72,16 @@ def _native(array: Array) -> Array:
 
 def call_subgraph(record: Record, inputs: Sequence[Any], group: Any) -> tuple[Array, ...]:
     group = (group or mpi.world()) if communicates(record) else None
+    transport = mpi.OverMpi(group) if group and group.size > 1 else None
     inputs = [value if is_number(value) else _native(value) for value in inputs]
     described = tuple(None if is_number(a) else (a.shape, a.dtype, "cpu") for a in inputs)
-    special = specialise(record, described, bool(group and group.size > 1), (DType.BFLOAT16,))
+    special = specialise(record, described, bool(transport), (DType.BFLOAT16,))
     results: list[Array] = []
     if operation := special.operation:
         arrays = [array for array in inputs if not is_number(array)]
         full = (array for array in arrays if array.shape == special.shape)
         layout = next(map(layout_of, full), Layout.CHANNELS_LAST)
-        call = Call(special.shape, layout, numbers_among(inputs), group)
+        call = ArrayCall(special.shape, layout, numbers_among(inputs), transport)
         flat = call.run(operation, arrays)[operation.outputs]
         results = list(map(np.reshape, flat, special.result_shapes))
     return special.arrange(results, lambda sizes, dtype: np.array(sizes, dtype.value))

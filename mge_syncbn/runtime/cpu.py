@@ -3,11 +3,11 @@
 import ctypes
 import functools
 import os
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from mge_syncbn.codegen import jit
 from mge_syncbn.codegen.abi import ENTRY
-from mge_syncbn.codegen.cpu.program import OPENMP_SYMBOLS, generate
+from mge_syncbn.codegen.cpu.entry import OPENMP_SYMBOLS, generate
 from mge_syncbn.codegen.cpu.schedule import Host
 from mge_syncbn.comm.environment import local_rank_count
 from mge_syncbn.ir.graph import Graph
@@ -17,20 +17,21 @@ from mge_syncbn.runtime.kernel import Kernel
 
 
 @functools.cache
-def compile_for_host(segment: Graph, layout: Layout, host: Host) -> Kernel:
-    return Kernel(jit.load(generate(fuse(segment), layout, host), ENTRY))
+def _entry(segment: Graph, layout: Layout, host: Host) -> int:
+    return jit.load(generate(fuse(segment), layout, host), ENTRY)
 
 
-class Cpu(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Cpu:
     workers: int
-    launcher: int
+    openmp: int  # the address of its functions
     host: Host
 
     def compile(self, segment: Graph, layout: Layout) -> Kernel:
-        return compile_for_host(segment, layout, self.host)
+        return Kernel(_entry(segment, layout, self.host), self.openmp)
 
     def error(self, status: int) -> Exception:
-        return MemoryError("no memory for a kernel's per-channel scratch space")
+        return RuntimeError(f"a CPU kernel returned the unknown status {status}")
 
 
 @functools.cache

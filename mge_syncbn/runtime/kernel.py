@@ -1,26 +1,19 @@
 """Compiled segments, and what the runtime needs from a device."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Protocol
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
-from mge_syncbn.codegen.abi import Entry
 from mge_syncbn.ir.graph import Graph
 from mge_syncbn.ir.types import Buffer, Layout
 
 
-@dataclass(frozen=True)
-class Kernel:
+class Kernel(NamedTuple):
     """A native entry point. The caller allocates `workspace`, and passes it after the outputs."""
 
     address: int
+    context: int
     workspace: tuple[Buffer, ...] = ()
-
-    @cached_property
-    def entry(self) -> Callable[[bytes, bytes, int], int]:
-        return Entry(self.address)
 
 
 class Device(Protocol):
@@ -31,13 +24,10 @@ class Device(Protocol):
     @property
     def workers(self) -> int: ...
 
-    @property
-    def launcher(self) -> int: ...
-
     def compile(self, segment: Graph, layout: Layout) -> Kernel: ...
 
     def error(self, status: int) -> Exception:
-        """What it means that an entry point returned `status`, which is not zero."""
+        """What it means that an entry point returned `status`, which is positive."""
         ...
 
 

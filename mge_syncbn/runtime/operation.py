@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from types import MappingProxyType
 
 from mge_syncbn.codegen.jit import compiling
-from mge_syncbn.comm.protocol import Purpose
 from mge_syncbn.ir.graph import Graph, Recovery, write
 from mge_syncbn.ir.nodes import Node, load, loaded_buffers, read, substitute
 from mge_syncbn.ir.types import Buffer, Extent, Layout, Place
@@ -17,40 +15,21 @@ from mge_syncbn.passes.partition import Exchange, partition
 from mge_syncbn.passes.rewrite import rewrite
 from mge_syncbn.passes.simplify import RULES, simplify
 from mge_syncbn.runtime.budget import check_budget
-from mge_syncbn.runtime.kernel import Device, Kernel
-from mge_syncbn.runtime.script import Script, slots
+from mge_syncbn.runtime.kernel import Device
+from mge_syncbn.runtime.program import Call, Program, forms_of
 
 Shape = tuple[int, ...]
 Mask = tuple[bool, ...]
 
-NO_HIGHER_ORDER = (
-    "in-place ABN has no second-order gradients, because it does not keep its input: "
-    "use SyncBatchNorm with an activation"
-)
 
+@dataclass(frozen=True)
+class Source:
+    """What an operation was made from. Its derivatives have the same source."""
 
-@dataclass(frozen=True, eq=False)
-class Launch:
-    """A segment, and the slots that it reads and writes."""
-
-    segment: Graph
-    reads: tuple[int, ...]
-    writes: tuple[int, ...]
-    _kernels: dict[tuple[Device, Layout], Kernel] = field(default_factory=dict)
-
-    def kernel(self, device: Device, layout: Layout) -> Kernel:
-        kernel = self._kernels.get((device, layout))
-        if kernel is None:
-            with compiling:  # A second thread then finds the kernel in the device's cache.
-                kernel = self._kernels[device, layout] = device.compile(self.segment, layout)
-        return kernel
-
-
-class Gather(NamedTuple):
-    """The slots of an exchange."""
-
-    message: int
-    gathered: int
+    recipe: str = field(compare=False)  # JSON, from which any process can make it again
+    subject: str  # what labels and errors call it
+    detail: str = ""  # what else ranks must agree on
+    refusal: str = ""  # why it has no second derivative, if it has none
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,82 +46,71 @@ class Operation:
     """A call fills `slots`: its `operands`, then the graph's outputs, then the packs it saves.
 
     The operands are the packs of earlier calls that hold `known` values, then the graph's inputs.
+    `updates` maps the last outputs to the last inputs, whose new values they are. The other
+    outputs are its `results`. `path` holds the arguments of
+    each `derivative` that led here from the source.
     """
 
     def __init__(
         self,
         graph: Graph,
-        order: int = 0,
-        known: Mapping[Node, Node] | None = None,
+        source: Source | None = None,
+        *,
+        updates: Mapping[Buffer, Buffer] = MappingProxyType({}),
         recovery: Recovery = (),
-        is_differentiable: bool = True,
+        known: Mapping[Node, Node] = MappingProxyType({}),
+        path: tuple[tuple[Mask, Mask], ...] = (),
     ) -> None:
-        self.graph, self.order, self.is_differentiable = simplify(graph), order, is_differentiable
-        self.direction = ("forward", "backward", "higher-order backward")[min(order, 2)]
+        self.graph, self.source = simplify(graph), source or Source("", graph.name)
+        self.path, self.order = path, len(path)
+        self.direction = ("forward", "backward", "higher-order backward")[min(self.order, 2)]
         self.has_gradient = tuple(store.has_gradient for store in graph.stores)
-        self._known, self._recovery = dict(known or {}), recovery
+        self.is_differentiable = not (path and self.source.refusal)
+        self._known, self._recovery = dict(known), recovery
         self._derivatives: dict[tuple[Mask, Mask], Derivative | None] = {}
+        self._programs: dict[tuple[Device | None, Layout, bool], Program] = {}
 
         values = substitute(self.graph.values, self._known)
         packs = [buffer for buffer in loaded_buffers(values) if buffer not in graph.inputs]
         self.operands = (*packs, *graph.inputs)
-        scalars = (k for k, buffer in enumerate(self.operands) if buffer.extent is Extent.SCALAR)
-        self.scalar_operands = frozenset(scalars)  # their gradients come as a share per channel
+        self.forms = forms_of(self.operands)
+        extents = [buffer.extent for buffer in self.operands]
+        self.first_full = extents.index(Extent.FULL) if Extent.FULL in extents else None
+        self.scalar_operands = [k for k, extent in enumerate(extents) if extent is Extent.SCALAR]
         bound = replace(self.graph, inputs=self.operands).with_values(values)
         # Second derivatives are rare, so they recompute what a backward call could have saved.
-        self.plan = partition(bound, f"backward{order}" if order else "forward", order == 0)
+        self.plan = partition(bound, f"backward{self.order}" if path else "forward", not path)
         check_budget(self.plan, graph.name, self.direction)
 
-        made = (buffer for step in self.plan.steps for buffer in step.outputs)
+        self.steps = tuple(step for step in self.plan.steps if step.outputs)
+        messages = {step.message for step in self.steps if isinstance(step, Exchange)}
+        made = (b for segment in self.plan.segments for b in segment.outputs if b not in messages)
         self.slots = tuple(dict.fromkeys((*self.operands, *graph.outputs, *made)))
         self.outputs = slice(len(self.operands), len(self.operands) + len(graph.outputs))
-        self.steps = tuple(self._on_slots(step) for step in self.plan.steps if step.outputs)
-
-    def _on_slots(self, step: Graph | Exchange) -> Launch | Gather:
-        if isinstance(step, Exchange):
-            return Gather(*self._indices((step.message, step.gathered)))
-        return Launch(step, self._indices(step.inputs), self._indices(step.outputs))
+        self.results = slice(self.outputs.start, self.outputs.stop - len(updates))
+        self.updates = dict(zip(*map(self._indices, (updates, updates.values())), strict=True))
+        # Then only the sum of the ranks' messages matters, and a transport may add them.
+        totals = (n for s in self.plan.segments for n in s.nodes if n.op == "sum_ranks")
+        self.is_additive = all(total.args[0].op == "load" for total in totals)
 
     def _indices(self, buffers: Iterable[Buffer]) -> tuple[int, ...]:
         return tuple(map(self.slots.index, buffers))
 
-    def purpose(self, channels: int) -> Purpose:
-        return Purpose(self.graph.name, channels, self.direction)
-
-    def run(
-        self,
-        operands: Sequence[Any],
-        launch: Callable[[Launch, Mapping[int, Any]], Sequence[Any]],
-        group: Any,
-        channels: int,
-    ) -> list[Any]:
-        """All the slots. `launch` gives a segment's outputs, and may add its workspace."""
-        filled = dict(enumerate(operands))
-        for step in self.steps:
-            if isinstance(step, Gather):
-                filled[step.gathered] = group.gather(filled[step.message], self.purpose(channels))
-            else:
-                filled.update(zip(step.writes, launch(step, filled), strict=False))
-        return [filled[index] for index in range(len(self.slots))]
-
-    def write_steps(
-        self, script: Script, write_launch: Callable[[Launch], None], channels: int
-    ) -> None:
-        """`run` as straight-line code, in a script that has the operands and a `group`."""
-        purpose = script.constant(self.purpose(channels))
-        for step in self.steps:
-            if isinstance(step, Gather):
-                script.write(f"s{step.gathered} = group.gather(s{step.message}, {purpose})")
-            else:
-                write_launch(step)
-        script.write(f"return [{slots(range(len(self.slots)))}]")
+    def program(self, device: Device | None, layout: Layout, call: Call) -> Program:
+        """The code for `call`, and for all others whose exchanges are as native as its."""
+        key = (device, layout, bool(device and call.transport and call.transport.address))
+        if key not in self._programs:
+            with compiling:
+                self._programs.setdefault(key, Program(self, *key))
+        return self._programs[key]
 
     def derivative(self, wanted: Mask, given: Mask) -> Derivative | None:
         """The gradients of the `wanted` operands from those of the `given` outputs, if any flow."""
-        try:
-            return self._derivatives[wanted, given]
-        except KeyError:
-            return self._derivatives.setdefault((wanted, given), self._differentiate(wanted, given))
+        key = (wanted, given)
+        if key not in self._derivatives:
+            with compiling:
+                self._derivatives.setdefault(key, self._differentiate(*key))
+        return self._derivatives[key]
 
     def _differentiate(self, wanted: Mask, given: Mask) -> Derivative | None:
         graph, prefix = self.graph, f"d{self.order + 1}_" if self.order else "d"
@@ -173,7 +141,8 @@ class Operation:
         loaded = loaded_buffers(values)
         inputs = (*(buffer for buffer in self.slots if buffer in loaded), *cotangents)
         backward = Graph(graph.name, inputs, stores)
-        operation = Operation(backward, self.order + 1, known, (), not self._recovery)
+        path = (*self.path, (wanted, given))
+        operation = Operation(backward, self.source, known=known, path=path)
         kept = self._indices(buffer for buffer in operation.operands if buffer not in cotangents)
         return Derivative(operation, kept, tuple(seeded), tuple(map(sources.__getitem__, found)))
 
@@ -192,9 +161,3 @@ class Operation:
         lost = rewrite((value for value, _ in self._recovery), RULES)
         found = rewrite((expression for _, expression in self._recovery), RULES)
         return dict(zip(lost, substitute(found, known), strict=True))
-
-
-@functools.lru_cache(maxsize=1024)
-def operation_for(graph: Graph, name: str, recovery: Recovery = ()) -> Operation:
-    """Equal graphs share one operation, so layers of any width share plans and kernels."""
-    return Operation(replace(graph, name=name), recovery=recovery)

@@ -5,13 +5,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mge_syncbn.frontends.numpy import Call
+from mge_syncbn.frontends.numpy import ArrayCall
 from mge_syncbn.ir.graph import Graph, write
 from mge_syncbn.ir.nodes import make, read
 from mge_syncbn.ir.ops import OPS
 from mge_syncbn.ir.types import Buffer, DType, Extent, Layout
 from mge_syncbn.runtime.cpu import cpu
-from mge_syncbn.runtime.operation import operation_for
+from mge_syncbn.runtime.operation import Operation
 from tests.calls import decode, encode
 
 SPECIAL = [0, -0.0, 1, -1, 2, -2, 3, -3, 0.5, -0.5, 2.5, 1e30, -1e30, np.inf, -np.inf, np.nan]
@@ -22,11 +22,11 @@ both_widths = pytest.mark.parametrize("dtype", ["float32", "float64"])
 def run(build, arrays, source, target, native_half=True):
     inputs = tuple(Buffer(f"in{k}", DType(source), Extent.FULL) for k in range(len(arrays)))
     store = write(Buffer("out", DType(target), Extent.FULL), build(*map(read, inputs)))
-    operation, device = operation_for(Graph("g", inputs, (store,)), "g"), cpu(1)
+    operation, device = Operation(Graph("g", inputs, (store,))), cpu(1)
     device = device._replace(
         host=replace(device.host, native_half=native_half and device.host.native_half)
     )
-    call = Call((1, len(arrays[0])), Layout.CHANNELS_LAST, device=device)
+    call = ArrayCall((1, len(arrays[0])), Layout.CHANNELS_LAST, device=device)
     return call.run(operation, [array[None] for array in arrays])[operation.outputs][0][0]
 
 

@@ -9,10 +9,9 @@ import numpy as np
 import pytest
 
 from mge_syncbn.comm import mpi
-from mge_syncbn.comm.protocol import Purpose
 from tests.ranks import on_ranks
 
-PURPOSE = Purpose("SyncBatchNorm", 64, "forward")
+PURPOSE = "a test"
 DTYPES = ["float64", "float32", "float16", "int32", "uint8", "bool", "complex128"]
 LENGTHS = [0, 1, 129, 100_003]
 

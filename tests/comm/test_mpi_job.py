@@ -9,10 +9,8 @@ import numpy as np
 import pytest
 
 from mge_syncbn.comm import mpi
-from mge_syncbn.comm.protocol import Purpose
 from tests.ranks import HANG_SECONDS, on_ranks, try_on_ranks
 
-PURPOSE = Purpose("SyncBatchNorm", 64, "backward")
 MESSAGE = np.zeros(129)
 LAYER = "the backward pass of SyncBatchNorm with 64 channels"
 
@@ -21,8 +19,8 @@ def stall():
     time.sleep(2 * HANG_SECONDS)
 
 
-def gather(message=MESSAGE, **changes):
-    mpi.world().gather(message, PURPOSE._replace(**changes))
+def gather(message=MESSAGE, purpose=LAYER):
+    mpi.world().gather(message, purpose)
 
 
 def raise_error():
@@ -37,11 +35,11 @@ def finalize():
 
 
 FAULTS = {
-    "other channels": lambda: gather(np.zeros(65), channels=32),
-    "other direction": lambda: gather(direction="forward"),
+    "other channels": lambda: gather(np.zeros(65), LAYER.replace("64", "32")),
+    "other direction": lambda: gather(purpose=LAYER.replace("backward", "forward")),
     "longer": lambda: gather(np.zeros(1_000_000)),
     "other dtype": lambda: gather(MESSAGE.view("int64")),
-    "other group": lambda: mpi.new_group([1, 0]).gather(MESSAGE, PURPOSE),
+    "other group": lambda: mpi.new_group([1, 0]).gather(MESSAGE, LAYER),
     "exit": sys.exit,
     "exit 3": lambda: sys.exit(3),
     "finalize": finalize,

@@ -2,17 +2,19 @@
 
 import ctypes
 import functools
+import traceback
 from importlib.util import find_spec
 
 import numpy as np
 import pytest
 
-from mge_syncbn.codegen.abi import Argument
+from mge_syncbn.codegen.abi import Argument, Entry
 from mge_syncbn.ir.types import MAX_NDIM
 from mge_syncbn.runtime.cuda import cuda
 from mge_syncbn.runtime.cuda.device import Gpu
 from mge_syncbn.runtime.kernel import Kernel
 
+UNKNOWN_ERROR = 999
 MARGIN = 256  # bytes on both sides of a buffer, which no kernel may change
 
 
@@ -31,21 +33,29 @@ def require_card():
 
 
 def _bytes(buffer, words):
-    return buffer.count(words[:MAX_NDIM], words[Argument.RANKS]) * buffer.dtype.bytes
+    return buffer.count(words[:MAX_NDIM], words[Argument.ROWS]) * buffer.dtype.bytes
 
 
 class CopyingKernel:
     """Runs a kernel on copies of host buffers, which keep their alignment and their aliases."""
 
     def __init__(self, kernel: Kernel, segment):
-        self.kernel, self.segment, self.workspace = kernel, segment, kernel.workspace
+        self.kernel, self.segment, self.entry = kernel, segment, Entry(self._checked_run)
 
-    def entry(self, packed_addresses, arguments, stream):
+    def _checked_run(self, *arguments):
+        """ctypes would print an exception and go on."""
+        try:
+            return self._run(*arguments)
+        except Exception:
+            traceback.print_exc()
+            return UNKNOWN_ERROR
+
+    def _run(self, table, arguments, stream, context):
         import torch
 
-        addresses = np.frombuffer(packed_addresses, np.uint64).tolist()
-        words = np.frombuffer(arguments, np.int64).tolist()
-        buffers = self.segment.inputs + self.segment.outputs + self.workspace
+        buffers = self.segment.inputs + self.segment.outputs + self.kernel.workspace
+        addresses = list((ctypes.c_uint64 * len(buffers)).from_address(table))
+        words = list((ctypes.c_int64 * Argument.NUMBERS).from_address(arguments))
         hosts, copies = {}, {}
         for address, buffer in zip(addresses, buffers, strict=True):
             memory = (ctypes.c_uint8 * _bytes(buffer, words)).from_address(address)
@@ -54,7 +64,8 @@ class CopyingKernel:
             copies[address] = torch.from_numpy(padded).cuda()
 
         moved = [copies[address].data_ptr() + MARGIN + address % 16 for address in addresses]
-        status = self.kernel.entry(np.array(moved, np.uint64).tobytes(), arguments, stream)
+        table = np.array(moved, np.uint64).tobytes()
+        status = Entry(self.kernel.address)(table, arguments, stream, context)
         for address, copy in copies.items():
             before, inside, after = np.split(copy.cpu().numpy(), [MARGIN + address % 16, -MARGIN])
             assert before.min() == after.min() == 0xFF, "a kernel wrote outside a buffer"
@@ -68,6 +79,9 @@ class CopyingGpu(Gpu):
     def __init__(self, tuning):
         require_card()
         super().__init__(cuda(0).driver, tuning)
+        self.callbacks = []  # programs hold only their addresses
 
     def compile(self, segment, layout):
-        return CopyingKernel(super().compile(segment, layout), segment)
+        copying = CopyingKernel(super().compile(segment, layout), segment)
+        self.callbacks.append(copying)
+        return copying.kernel._replace(address=ctypes.cast(copying.entry, ctypes.c_void_p).value)

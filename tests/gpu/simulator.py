@@ -1,4 +1,4 @@
-"""A driver that runs the GPU kernels' own IR on the host, behind the real native launcher.
+"""A driver that runs the GPU kernels' own IR on the host, behind the real native entry point.
 
 Blocks run one after another in a shuffled order. A block's threads are greenlets, which run from
 barrier to barrier in an order that is shuffled each time, with shared memory that starts as NaNs.
@@ -18,7 +18,7 @@ import pytest
 
 from mge_syncbn.codegen import jit
 from mge_syncbn.codegen.gpu.block import SHARED, SHARED_ROWS
-from mge_syncbn.codegen.gpu.launcher import DriverCalls, Function
+from mge_syncbn.codegen.gpu.entry import DriverCalls, Function
 from mge_syncbn.codegen.gpu.schedule import THREADS, Tuning
 from mge_syncbn.runtime.cuda.device import Gpu
 from mge_syncbn.runtime.cuda.driver import CudaError

@@ -17,7 +17,7 @@ STEP = 1e-6
 
 def directional_derivatives(operation, inputs, directions, group=None):
     """A random linear function of the outputs, then its first and second derivative."""
-    call = InterpretedCall(inputs[0].shape, Layout.CHANNELS_FIRST, group=group)
+    call = InterpretedCall(inputs[0].shape, Layout.CHANNELS_FIRST, transport=group)
     slots = call.run(operation, inputs)
     rng = np.random.default_rng(group.rank if group else 0)
     cotangents = [rng.normal(size=output.shape) for output in slots[operation.outputs]]

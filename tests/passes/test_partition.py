@@ -27,9 +27,9 @@ def run_on_ranks(op, shards, call_type=InterpretedCall):
         inputs = shards[group.rank]
         operation = operation_of(op, inputs, True)
         call = call_type(
-            max((a.shape for a in inputs), key=len), Layout.CHANNELS_FIRST, group=group
+            max((a.shape for a in inputs), key=len), Layout.CHANNELS_FIRST, transport=group
         )
-        return call.run(operation, inputs)[operation.outputs], len(group.purposes)
+        return call.run(operation, inputs)[operation.outputs], len(group.labels)
 
     outputs, exchanges = zip(*on_threads(len(shards), run), strict=True)
     return outputs, exchanges[0]

@@ -10,8 +10,8 @@ import pytest
 
 from mge_syncbn import subgraph
 from mge_syncbn.codegen import jit
-from mge_syncbn.frontends.numpy import Call
-from mge_syncbn.frontends.subgraphs import specialise
+from mge_syncbn.frontends.numpy import ArrayCall
+from mge_syncbn.frontends.subgraphs import subgraph_operation
 from mge_syncbn.ir.types import Layout
 from mge_syncbn.runtime.cpu import cpu, thread_count
 from tests import reference
@@ -41,7 +41,7 @@ def compilations(monkeypatch):
 @both_layouts
 def test_300_identical_calls_give_identical_bits(layout):
     tensors, dy = layer_inputs((4, 3, 96, 97))
-    options = {"dy": dy, "layout": layout, "device": cpu(3), "call_type": Call}
+    options = {"dy": dy, "layout": layout, "device": cpu(3), "call_type": ArrayCall}
     first = bits(run_layer(*tensors, **options))
     assert all(bits(run_layer(*tensors, **options)) == first for _ in range(299))
 
@@ -59,18 +59,18 @@ def scaling(factor):
     return subgraph("Scale", "float32", None, 1)(lambda x, f, c: ([f("*", *x, c(factor))], [True]))
 
 
-def test_changing_shapes_share_one_kernel_and_a_bounded_cache(compilations):
-    op, limit = scaling(12.5), specialise.cache_info().maxsize
-    for batch in range(2, limit + 100):
+def test_changing_shapes_share_one_kernel_and_one_cache_entry(compilations):
+    op, before = scaling(12.5), subgraph_operation.cache_info().misses
+    for batch in range(2, 100):
         assert op(np.ones((batch, 2)))[0].sum() == 25 * batch
-    assert len(compilations) == 1
-    assert specialise.cache_info().currsize <= limit
+    assert subgraph_operation.cache_info().misses == before + 1
+    assert sum("team_member" in str(module) for module in compilations) == 1
 
 
 def test_threads_may_call_at_once_and_compile_each_kernel_once(compilations):
     def work(index):
         tensors, dy = layer_inputs((6, 2 + index, 70, 70), seed=index)
-        actual = run_layer(*tensors, dy=dy, device=cpu(2), call_type=Call)
+        actual = run_layer(*tensors, dy=dy, device=cpu(2), call_type=ArrayCall)
         assert_results_close(actual, reference.batch_norm(*tensors, dy=dy), 1e-5)
         return scaling(100 + index // 4)(np.ones((2, 2)))[0][0, 0]
 
@@ -83,6 +83,7 @@ def test_threads_may_call_at_once_and_compile_each_kernel_once(compilations):
 
 FORK = """
 import multiprocessing
+import threading
 import numpy as np
 from mge_syncbn import subgraph
 
@@ -93,10 +94,16 @@ def total(op):
 assert total("-") == -512 * 512
 with multiprocessing.get_context("fork").Pool(1) as pool:
     assert pool.map_async(total, ["-", "abs"]).get(60) == [-512 * 512, 512 * 512]
+
+compiler = threading.Thread(target=lambda: [total(op) for op in ("exp", "log1p", "relu")])
+compiler.start()
+while compiler.is_alive():
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply_async(total, ["abs"]).get(60) == 512 * 512
 """
 
 
-def test_a_child_forked_after_threads_were_used_can_call_and_compile():
+def test_a_child_forked_after_threads_ran_or_while_one_compiles_can_call_and_compile():
     environment = os.environ | {"OMP_NUM_THREADS": "2"}
     subprocess.run(
         [sys.executable, "-c", FORK], env=environment, cwd=ROOT, check=True, timeout=HANG_SECONDS
@@ -127,7 +134,7 @@ def test_more_than_2_to_the_31_elements(layout):
     huge = np.repeat(x.swapaxes(1, 2), copies, 0).swapaxes(1, 2) if is_last else x.repeat(copies, 0)
     assert huge.size > 2**31
     # x doubles as dy, to save memory. The ReLU keeps its gradient from cancelling.
-    actual = run_layer(huge, *rest, dy=huge, layout=layout, call_type=Call, activation="relu")
+    actual = run_layer(huge, *rest, dy=huge, layout=layout, call_type=ArrayCall, activation="relu")
     expected = reference.batch_norm(x, *rest, dy=x, activation="relu")
     for sample in (0, copies // 2, -1):
         assert relative_error(actual.y[sample], expected.y[0]) < 2e-3

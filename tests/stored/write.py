@@ -69,8 +69,9 @@ def write_torch(folder):
         torch.save(model, folder / "torch-model.pt")
         torch.save(model.state_dict(), folder / "torch-state.pt")
         torch.export.save(_anonymous(copy.deepcopy(model), shard), folder / "torch-ranks.pt2")
-    found = torch_step(copy.deepcopy(model), rows_of(rank))
-    np.savez(folder / f"torch-rank{rank}.npz", **found)
+    torch.distributed.barrier()
+    model = torch.load(folder / "torch-model.pt", weights_only=False)
+    np.savez(folder / f"torch-rank{rank}.npz", **torch_step(model, rows_of(rank)))
     torch.distributed.destroy_process_group()
     if rank == 0:
         model, whole = torch.load(folder / "torch-model.pt", weights_only=False), IMAGES
@@ -99,6 +100,7 @@ def write_megengine(folder):
     for parameter in model.parameters():
         parameter[...] = rng.uniform(0.5, 1.5, parameter.shape).astype("float32")
     megengine_step(model, rows_of(rank))
+    distributed.bcast_list_(model.tensors())
     if rank == 0:
         (folder / "megengine-model.pkl").write_bytes(pickle.dumps(model))
         megengine.save(model.state_dict(), str(folder / "megengine-state.pkl"))

@@ -1,7 +1,7 @@
-"""A fused segment as GPU kernels, one for each variant.
+"""A fused segment as GPU kernels, one for each flavour.
 
-A *stage* is one phase's sweep. The last block of a tile to finish it merges the parts' sums, and
-does the next phase's per-channel arithmetic. A launch runs one stage, or all if there is one part.
+The last block of a tile to finish a phase's sweep merges the parts' sums, and does the
+next phase's per-channel arithmetic. A launch runs one phase, or all if there is one part.
 """
 
 from collections.abc import Mapping
@@ -15,20 +15,20 @@ from mge_syncbn.codegen.conversions import LLVM_TYPES
 from mge_syncbn.codegen.expressions import Expressions, sweep_cost
 from mge_syncbn.codegen.frame import Frame
 from mge_syncbn.codegen.gpu.block import Block, declare_shared_memory
-from mge_syncbn.codegen.gpu.schedule import THREADS, Schedule, Variant, variants
+from mge_syncbn.codegen.gpu.schedule import THREADS, Flavour, Schedule, flavours
 from mge_syncbn.codegen.gpu.sweeps import ColumnSweep, RowSweep
 from mge_syncbn.codegen.gpu.workspace import Workspace
 from mge_syncbn.ir.nodes import Node
 from mge_syncbn.ir.types import Layout
 from mge_syncbn.passes.fuse import Fused, Phase
 
-EVERY_STAGE = -1
+EVERY_PHASE = -1
 MERGE_UNROLL = 8
 RESIDENT_BLOCKS = 2  # on each multiprocessor, which leaves a thread 128 registers
 CROWDED_COST = 512  # of a body over all its lanes: a longer one may need more registers
 
 
-def stage_count(fused: Fused) -> int:
+def phase_count(fused: Fused) -> int:
     return max(1, sum(bool(phase.sweep) for phase in fused.phases))
 
 
@@ -38,51 +38,51 @@ def argument_count(fused: Fused) -> int:
     return Argument.NUMBERS + max(numbers, default=0)
 
 
-def _resident_blocks(fused: Fused, variant: Variant) -> int:
+def _resident_blocks(fused: Fused, flavour: Flavour) -> int:
     """Down columns, each lane also holds operands and sums of its own."""
     longest = max(sweep_cost(phase.sweep) for phase in fused.phases)
-    is_crowded = not variant.follows_rows and longest * variant.lanes > CROWDED_COST
+    is_crowded = not flavour.follows_rows and longest * flavour.lanes > CROWDED_COST
     return 1 if is_crowded else RESIDENT_BLOCKS
 
 
 class KernelEmitter:
-    """Its parameters are the buffers, the arguments, the schedule and the stage: 64 bits each."""
+    """Its parameters are the buffers, the arguments, the schedule and the phase: 64 bits each."""
 
-    def __init__(self, module: ir.Module, fused: Fused, layout: Layout, variant: Variant) -> None:
-        self.fused, self.variant, self.workspace = fused, variant, Workspace(fused)
+    def __init__(self, module: ir.Module, fused: Fused, layout: Layout, flavour: Flavour) -> None:
+        self.fused, self.flavour, self.workspace = fused, flavour, Workspace(fused)
         buffers = fused.buffers + self.workspace.buffers
         words = argument_count(fused) + len(Schedule._fields) + 1
-        self.code = code = Code(module, variant.name, VOID, *[PTR] * len(buffers), *[I64] * words)
+        self.code = code = Code(module, flavour.name, VOID, *[PTR] * len(buffers), *[I64] * words)
         code.function.calling_convention = "ptx_kernel"
         # Without the second bound, ptxas spills registers to fit more blocks.
-        bounds = {"maxntidx": THREADS, "minctasm": _resident_blocks(fused, variant)}
+        bounds = {"maxntidx": THREADS, "minctasm": _resident_blocks(fused, flavour)}
         for bound, number in bounds.items():
             module.add_named_metadata("nvvm.annotations", [code.function, bound, I32(number)])
 
         pointers = dict(zip(buffers, code.parameters, strict=False))
-        *arguments, stage = code.parameters[len(buffers) :]
+        *arguments, phase = code.parameters[len(buffers) :]
         self.frame = Frame(code, layout, True, pointers.__getitem__, arguments.__getitem__)
         self.schedule = Schedule(*arguments[argument_count(fused) :])
-        self.block = Block(code, code.index(1) if variant.follows_rows else self.schedule.width)
+        self.block = Block(code, code.index(1) if flavour.follows_rows else self.schedule.width)
         self.channel = self.block.tile * self.block.width + self.block.column
         self.has_channel = self.channel < self.frame.channels
         self.is_owner = self.block.member.equals(0) & self.has_channel
 
-        for index in range(stage_count(fused)):
-            with code.when(stage.equals(EVERY_STAGE) | stage.equals(index)):
-                self._stage(index)
-                if index == stage_count(fused) - 1:
+        for index in range(phase_count(fused)):
+            with code.when(phase.equals(EVERY_PHASE) | phase.equals(index)):
+                self._phase(index)
+                if index == phase_count(fused) - 1:
                     self._store_scalars()
         code.ret()
 
-    def _stage(self, index: int) -> None:
+    def _phase(self, index: int) -> None:
         phase, code = self.fused.phases[index], self.code
         operands = self._operands(phase, is_first=index == 0)
         if not phase.sweep:
             return
-        skeleton = RowSweep if self.variant.follows_rows else ColumnSweep
+        skeleton = RowSweep if self.flavour.follows_rows else ColumnSweep
         body = skeleton(self.frame, self.block, self.schedule, phase.sweep)
-        body.emit(self.variant.lanes, operands)
+        body.emit(self.flavour.lanes, operands)
         if phase.sweep.sums:
             sums = self.block.team_sums({node: share.value for node, share in body.shares.items()})
             is_complete, totals = self._merge_parts(sums)
@@ -159,6 +159,6 @@ class KernelEmitter:
 def generate(fused: Fused, layout: Layout) -> ir.Module:
     module = ir.Module()
     declare_shared_memory(module)
-    for variant in variants(fused, layout):
-        KernelEmitter(module, fused, layout, variant)
+    for flavour in flavours(fused, layout):
+        KernelEmitter(module, fused, layout, flavour)
     return module

@@ -1,4 +1,4 @@
-"""How a call is cut into blocks. The launcher works this out, from the shape it is given.
+"""How a call is cut into blocks. The entry point works this out, from the shape it is given.
 
 Channels are cut into *tiles*, and each tile across the batch into *parts*. A block takes one part
 of one tile. With a single part, one launch takes every tile through every phase.
@@ -32,7 +32,7 @@ class Tuning:
     large_tensor: int = 1 << 26  # elements; from here on, long bursts of memory count for more
 
 
-class Variant(NamedTuple):
+class Flavour(NamedTuple):
     """One kernel. Its threads follow the rows of one channel, or go down columns of several."""
 
     follows_rows: bool
@@ -58,14 +58,14 @@ def swept_buffers(fused: Fused) -> list[Buffer]:
     return [buffer for buffer in fused.buffers if is_swept and buffer.extent is Extent.FULL]
 
 
-def variants(fused: Fused, layout: Layout) -> list[Variant]:
+def flavours(fused: Fused, layout: Layout) -> list[Flavour]:
     """In order of preference. The last one takes any shape and alignment."""
     sizes = [buffer.dtype.bytes for buffer in swept_buffers(fused)]
     if not sizes:
-        return [Variant(False, 1)]
+        return [Flavour(False, 1)]
     lanes = VECTOR_BYTES // max(sizes)
     in_rows = layout is Layout.CHANNELS_FIRST
-    return [Variant(False, lanes), Variant(True, lanes) if in_rows else Variant(False, 1)]
+    return [Flavour(False, lanes), Flavour(True, lanes) if in_rows else Flavour(False, 1)]
 
 
 class Scheduler:
@@ -88,9 +88,9 @@ class Scheduler:
         is_whole = (self.elements % lanes).equals(0) & (fold.equals(1) | is_one_tile)
         return self.is_aligned & is_whole & (self.inner < SHORT_ROW)
 
-    def choose(self, variant: Variant, blocks_per_worker: int) -> Schedule:
+    def choose(self, flavour: Flavour, blocks_per_worker: int) -> Schedule:
         resident = self.workers * blocks_per_worker
-        return (self._rows if variant.follows_rows else self._columns)(variant.lanes, resident)
+        return (self._rows if flavour.follows_rows else self._columns)(flavour.lanes, resident)
 
     def _rows(self, lanes: int, resident: Value) -> Schedule:
         # Unless rows are whole vectors, the first vector of one may start `lanes - 1` into it.

@@ -1,5 +1,5 @@
-// A MegEngine custom op that calls generated entry points (codegen/abi.py) on MegEngine's own
-// buffers, in the order of its device queue. bridge.py builds this file and writes `Call`.
+// A MegEngine custom op that calls the runner (codegen/runner.py) on MegEngine's own
+// buffers, in the order of its device queue. bridge.py builds this file and writes `Header`.
 #include <algorithm>
 #include <functional>
 #include <future>
@@ -28,8 +28,8 @@ Builtin to_builtin(const Custom& custom) {
 namespace {
 using namespace custom;
 using std::vector;
-using Entry = int32_t (*)(void** buffers, const int64_t* arguments, void* stream);
-constexpr int MAX_NDIM = 5, LAUNCHER = MAX_NDIM + 2;
+using Entry = int32_t (*)(void** buffers, const int64_t* arguments, void* stream, void* context);
+constexpr int MAX_NDIM = 5;
 constexpr size_t WORTH_WAITING_FOR = 1 << 18;  // elements
 
 struct Form {
@@ -40,28 +40,23 @@ struct Form {
 constexpr int64_t FULL_SIZE = -1;
 const char* const DTYPES[] = {"float32", "float16", "bfloat16", "int32"};
 
-// One native function of an op. It is followed by the indices of its buffers, then the next Link.
-struct Link {
-    Entry entry;  // null after the last
-    int64_t launcher, buffer_count;
-
-    const int64_t* buffers() const { return reinterpret_cast<const int64_t*>(this + 1); }
-    const Link* next() const { return reinterpret_cast<const Link*>(buffers() + buffer_count); }
-};
-
 // All that stays the same from call to call. It is followed by a Form for each input and output.
-struct Call {
-    const Link* links;
+struct Header {
+    Entry runner;
+    void* table;
+    int64_t reads;         // the inputs that the runner gets; any others only tell the shape
     int64_t shape_source;  // the input that has the full shape
     int64_t mark;          // the input whose two elements mean an empty batch: see padding.py
-    int64_t channels, is_channels_last, ranks, workers;
+    int64_t channels, is_channels_last;
 
     const Form* forms() const { return reinterpret_cast<const Form*>(this + 1); }
 };
 
-// The one parameter: the address of a Call, then the address and count of run-time numbers.
+// The parameter: a Header's address, then the address and count of the arguments after the shape.
 const vector<int64_t>& words(const Param& param) { return param["call"].as<vector<int64_t>>(); }
-const Call& call_of(const Param& param) { return *reinterpret_cast<const Call*>(words(param)[0]); }
+const Header& header_of(const Param& param) {
+    return *reinterpret_cast<const Header*>(words(param)[0]);
+}
 
 void infer_devices(const vector<Device>& inputs, const Param&, vector<Device>& outputs) {
     std::fill(outputs.begin(), outputs.end(), inputs[0]);
@@ -69,7 +64,7 @@ void infer_devices(const vector<Device>& inputs, const Param&, vector<Device>& o
 
 void infer_dtypes(const vector<DType>& inputs, const Param& param, vector<DType>& outputs) {
     static const vector<DType> dtypes(std::begin(DTYPES), std::end(DTYPES));
-    const Form* form = call_of(param).forms() + inputs.size();
+    const Form* form = header_of(param).forms() + inputs.size();
     for (DType& output : outputs) output = dtypes[form++->dtype];
 }
 
@@ -86,55 +81,51 @@ Shape shape_of(const Form& form, const Shape& full) {
 
 // A traced call meets shapes that Python never saw, so the sizes are checked here.
 void infer_shapes(const vector<Shape>& inputs, const Param& param, vector<Shape>& outputs) {
-    const Call& call = call_of(param);
-    const Shape full = inputs[call.shape_source];
-    const Form* form = call.forms();
+    const Header& header = header_of(param);
+    const Shape full = inputs[header.shape_source];
+    const Form* form = header.forms();
     bool fits = full.ndim() >= 2 && full.ndim() <= MAX_NDIM &&
-                full[call.is_channels_last ? full.ndim() - 1 : 1] == size_t(call.channels);
+                full[header.is_channels_last ? full.ndim() - 1 : 1] == size_t(header.channels);
     for (const Shape& input : inputs) {
         if (form->ndim == FULL_SIZE)
             fits &= input == full;
-        else if (form - call.forms() != call.mark)
+        else if (form - header.forms() != header.mark)
             fits &= count(input) == size_t(form->shape[0]);
         ++form;
     }
     if (!fits)
         throw std::invalid_argument(
-                "mge_syncbn: this op was traced for " + std::to_string(call.channels) +
+                "mge_syncbn: this op was traced for " + std::to_string(header.channels) +
                 " channels, and the shapes of its inputs no longer fit that or each other");
     for (Shape& output : outputs) output = shape_of(*form++, full);
 }
 
 std::function<void()> bound_call(
         const vector<Tensor>& inputs, const Param& param, vector<Tensor>& outputs, void* stream) {
-    const Call& call = call_of(param);
-    const Shape full = inputs[call.shape_source].shape();
+    const Header& header = header_of(param);
+    const Shape full = inputs[header.shape_source].shape();
     vector<int64_t> arguments(MAX_NDIM, 1);
     const auto shape = arguments.begin();
     for (size_t axis = 0; axis < full.ndim(); ++axis) shape[axis] = full[axis];
-    if (call.mark >= 0 && inputs[call.mark].size() > 1) shape[0] = 0;
-    if (call.is_channels_last) std::rotate(shape + 1, shape + full.ndim() - 1, shape + full.ndim());
-    arguments.insert(arguments.end(), {call.ranks, call.workers, 0});
-    const auto numbers = reinterpret_cast<const int64_t*>(words(param)[1]);
-    arguments.insert(arguments.end(), numbers, numbers + words(param)[2]);
+    if (header.mark >= 0 && inputs[header.mark].size() > 1) shape[0] = 0;
+    if (header.is_channels_last)
+        std::rotate(shape + 1, shape + full.ndim() - 1, shape + full.ndim());
+    const auto settings = reinterpret_cast<const int64_t*>(words(param)[1]);
+    arguments.insert(arguments.end(), settings, settings + words(param)[2]);
 
     vector<void*> buffers;
     const auto add = [&](const Tensor& tensor) {
         buffers.push_back(tensor.size() ? tensor.data() : nullptr);
     };
-    std::for_each(inputs.begin(), inputs.end(), add);
+    std::for_each(inputs.begin(), inputs.begin() + header.reads, add);
     std::for_each(outputs.begin(), outputs.end(), add);
-    return [links = call.links, buffers, arguments, stream]() mutable {
-        for (const Link* link = links; link->entry; link = link->next()) {
-            vector<void*> own;
-            for (int k = 0; k < link->buffer_count; ++k) own.push_back(buffers[link->buffers()[k]]);
-            arguments[LAUNCHER] = link->launcher;
-            if (const int32_t status = link->entry(own.data(), arguments.data(), stream))
-                throw std::runtime_error(
-                        (stream ? "mge_syncbn: a kernel launch failed with CUDA error "
-                                : "mge_syncbn: a kernel found no scratch memory, status ") +
-                        std::to_string(status));
-        }
+    return [&header, buffers, arguments, stream]() mutable {
+        const auto status = header.runner(buffers.data(), arguments.data(), stream, header.table);
+        if (status)
+            throw std::runtime_error(
+                    status > 0 ? "mge_syncbn: a kernel launch failed with CUDA error " +
+                                         std::to_string(status)
+                               : "mge_syncbn: no memory for a kernel's scratch space");
     };
 }
 
@@ -148,7 +139,7 @@ void run_on_cpu(const vector<Tensor>& inputs, const Param& param, vector<Tensor>
         run();
     });
     // Further ahead, the interpreter would allocate new pages while the queue has old ones to free.
-    if (inputs[call_of(param).shape_source].size() >= WORTH_WAITING_FOR)
+    if (inputs[header_of(param).shape_source].size() >= WORTH_WAITING_FOR)
         started->get_future().wait_for(std::chrono::seconds(1));
 }
 

@@ -1,10 +1,9 @@
-"""Compiled segments as MegEngine ops. bridge.cpp is the other half."""
+"""A program's legs as MegEngine ops. bridge.cpp is the other half."""
 
 import ctypes
 import functools
 import math
-import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,36 +11,31 @@ from megengine import Tensor
 from megengine.core._imperative_rt.core2 import apply
 from megengine.core.ops.custom import _make_custom_op
 
+from mge_syncbn.codegen.abi import pack_settings, resident
+from mge_syncbn.codegen.runner import runner
 from mge_syncbn.frontends.megengine.build import bridge_library
 from mge_syncbn.frontends.megengine.padding import never_empty
-from mge_syncbn.frontends.megengine.reused_ops import Numbers, ReusedOps
-from mge_syncbn.frontends.megengine.site import EAGER, TRACED, Launcher, Site
+from mge_syncbn.frontends.megengine.reused_ops import ReusedOps
+from mge_syncbn.frontends.megengine.site import EAGER, TRACED, LegOp, Site
 from mge_syncbn.ir.types import MAX_NDIM, Buffer, DType, Extent
-from mge_syncbn.runtime.operation import Launch, Shape
+from mge_syncbn.runtime.operation import Shape
+from mge_syncbn.runtime.program import Call, Leg, Program
 
 DTYPES = [DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16, DType.INT32]
 FULL_SIZE = -1
 _MARK = Buffer("empty batch mark", DType.INT32, Extent.SCALAR)
 
 
-class Link(NamedTuple):
-    """A native function with the calling convention of a kernel, and what it is called with."""
-
-    entry: int
-    launcher: int
-    buffers: tuple[Buffer, ...]
-
-
 class _Header(NamedTuple):
-    """`Call` in bridge.cpp."""
+    """`Header` in bridge.cpp."""
 
-    links: int
+    runner: int
+    table: int
+    reads: int
     shape_source: int
     mark: int
     channels: int
     is_channels_last: bool
-    ranks: int
-    workers: int
 
 
 @dataclass(frozen=True)
@@ -77,79 +71,46 @@ def _op_name(inputs: tuple[DType, ...], outputs: tuple[DType, ...]) -> str:
 
 
 @functools.cache
-def resident(words: tuple[int, ...]) -> int:
-    """The address of a copy of `words` that is never freed: queues and traces point at it."""
-    array = (ctypes.c_int64 * len(words))(*words)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(array))
-    return ctypes.addressof(array)
-
-
-@functools.cache
 def _op_source(
-    header: _Header, inputs: tuple[_Form, ...], outputs: tuple[_Form, ...], count: int, mode: str
-) -> Callable[[Numbers], Any]:
-    """Gives the op for any `count` run-time numbers."""
-    call = resident((*header, *(word for form in inputs + outputs for word in form.words)))
+    header: _Header, inputs: tuple[_Form, ...], outputs: tuple[_Form, ...], size: int, mode: str
+) -> Callable[[bytes], Any]:
+    """Gives the op for any `size` bytes of settings."""
+    address = resident((*header, *(word for form in inputs + outputs for word in form.words)))
     name = _op_name(*(tuple(form.dtype for form in side) for side in (inputs, outputs)))
 
-    def make_op(numbers_address: int) -> Any:
-        return _make_custom_op(name, {"call": [call, numbers_address, count]})
+    def make_op(settings_address: int) -> Any:
+        return _make_custom_op(name, {"call": [address, settings_address, size // 8]})
 
     if mode == EAGER:
-        return ReusedOps(make_op, count)
-    # A trace runs its ops again and again, so their numbers must stay.
-    doubles, words = struct.Struct(f"{count}d"), struct.Struct(f"{count}q")
-    return functools.cache(lambda numbers: make_op(resident(words.unpack(doubles.pack(*numbers)))))
+        return ReusedOps(make_op, size)
+    # A trace runs its ops again and again, so their settings must stay.
+    return functools.cache(lambda settings: make_op(resident(settings)))
 
 
-def link(step: Launch, site: Site) -> Link:
-    segment, device = step.segment, site.device
-    assert device is not None
-    kernel = step.kernel(device, site.layout)
-    return Link(
-        kernel.address, device.launcher, segment.inputs + segment.outputs + kernel.workspace
-    )
-
-
-def launcher(
-    step: Launch, site: Site, shapes: Sequence[Shape | None], apply: Any = apply
-) -> Launcher:
-    """`shapes` are those wanted for the segment's small outputs, where it matters."""
-    outputs = dict(zip(step.segment.outputs, shapes, strict=True))
-    return chain([link(step, site)], step.segment.inputs, outputs, site, apply)
-
-
-def chain(
-    links: Sequence[Link],
-    inputs: Sequence[Buffer],
-    outputs: Mapping[Buffer, Shape | None],
-    site: Site,
-    apply: Any = apply,
-) -> Launcher:
-    """One op that runs `links` in turn. After `outputs`, it gives any workspace that they need."""
-    assert site.device is not None
+def leg_op(
+    program: Program, leg: Leg, site: Site, shapes: Sequence[Shape | None], apply: Any = apply
+) -> LegOp:
+    """`shapes` are those wanted for the leg's small writes, where it matters."""
     is_marked = site.mode == TRACED
-    needs_shape = all(buffer.extent is not Extent.FULL for buffer in inputs)
-    read = (*inputs, *[_MARK] * is_marked, *[Buffer("like", site.dtype, Extent.FULL)] * needs_shape)
-    used = (buffer for each in links for buffer in each.buffers if buffer not in inputs)
-    written = tuple(dict.fromkeys((*outputs, *used)))
-
-    position = (read + written).index
-    rows = ((entry, launcher, len(own), *map(position, own)) for entry, launcher, own in links)
+    needs_shape = all(buffer.extent is not Extent.FULL for buffer in leg.reads)
+    like = Buffer("like", site.dtype, Extent.FULL)
+    inputs = (*leg.reads, *[_MARK] * is_marked, *[like] * needs_shape)
     header = _Header(
-        links=resident((*(word for row in rows for word in row), 0)),
-        shape_source=[buffer.extent for buffer in read].index(Extent.FULL),
-        mark=len(inputs) if is_marked else -1,
+        runner=runner(),
+        table=leg.table,
+        reads=len(leg.reads),
+        shape_source=[buffer.extent for buffer in inputs].index(Extent.FULL),
+        mark=len(leg.reads) if is_marked else -1,
         channels=site.channels,
         is_channels_last=site.is_nhwc,  # one value per row is channels-last with no axis moved
-        ranks=site.ranks,
-        workers=site.device.workers,
     )
-    forms = (tuple(_form(b, site, outputs.get(b)) for b in side) for side in (read, written))
-    op_for = _op_source(header, *forms, len(site.numbers), site.mode)
+    read = tuple(_form(buffer, site) for buffer in inputs)
+    written = tuple(_form(b, site, shape) for b, shape in zip(leg.writes, shapes, strict=True))
+    size = len(pack_settings(0, 0, 0, 0, [0] * site.number_count))
+    op_for = _op_source(header, read, written, size, site.mode)
 
-    def launch(tensors: list[Tensor], like: Tensor) -> Sequence[Tensor]:
-        op = op_for(site.numbers)
+    def run(call: Call, tensors: list[Tensor], like: Tensor) -> Sequence[Tensor]:
+        op = op_for(program.settings(call))
         return apply(op, *tensors, like) if needs_shape else apply(op, *tensors)
 
-    return never_empty(launch, inputs, list(outputs), site) if is_marked else launch
+    return never_empty(run, leg.reads, leg.writes, site) if is_marked else run

@@ -1,6 +1,6 @@
 """Try a device on one small layer before any real work is trusted to it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,22 +12,23 @@ from mge_syncbn.ir.interpreter import Array, interpret
 from mge_syncbn.ir.types import DType, Layout
 from mge_syncbn.layer import Options, prepare
 from mge_syncbn.runtime.kernel import Device
-from mge_syncbn.runtime.operation import Launch, Operation
+from mge_syncbn.runtime.operation import Operation
+from mge_syncbn.runtime.program import Call, Leg, Program
 
 SHAPE = (8, 3, 64, 64)  # enough for a GPU to split each channel over blocks
 
 
-def _run(operation: Operation, arrays: list[Array], site: Site) -> list[Array]:
+def _run(operation: Operation, call: Call, arrays: list[Array], site: Site) -> list[Array]:
     """In a graph of its own, so that no trace or tape that is recording sees it."""
     graph = megbrain_graph.Graph()
     operands = [graph.make_const(array, device=site.comp_node) for array in arrays]
 
-    def launch(step: Launch, slots: Mapping[int, Any]) -> Sequence[Any]:
-        shapes = [None] * len(step.writes)
-        launcher = bridge.launcher(step, site, shapes, megbrain_graph.apply_normal_varnode)
-        return launcher([slots[k] for k in step.reads], operands[0])
+    def launch(program: Program, leg: Leg, reads: list[Any], call: Call) -> Sequence[Any]:
+        shapes, apply = [None] * len(leg.writes), megbrain_graph.apply_normal_varnode
+        return bridge.leg_op(program, leg, site, shapes, apply)(call, reads, operands[0])
 
-    results = operation.run(operands, launch, None, site.channels)[operation.outputs]
+    program = operation.program(site.device, site.layout, call)
+    results = program.run(call, operands, launch)[operation.outputs]
     outputs = [megbrain_graph.OutputNode(result) for result in results]
     graph.compile(*(output.outputs[0] for output in outputs))()
     return [output.get_value().numpy() for output in outputs]
@@ -37,12 +38,21 @@ def check_device(device: Device, comp_node: str) -> None:
     x, *state = np.random.default_rng(0).uniform(1, 2, (5, *SHAPE)).astype("float32")
     arrays = [x, *(values[0, :, 0, 0] for values in state)]
     x_description, *small = ((array.shape, "float32", comp_node) for array in arrays)
-    operation, numbers, *_ = prepare((x_description, None, *small), Options(True, 0.9, 1e-5), False)
+    operation, numbers = prepare((x_description, None, *small), Options(True, 0.9, 1e-5), False)
     layout, channels = Layout.CHANNELS_FIRST, SHAPE[1]
     site = Site(
-        comp_node, device, DType.FLOAT32, len(SHAPE), channels, layout, False, 1, numbers, EAGER
+        comp_node,
+        device,
+        DType.FLOAT32,
+        len(SHAPE),
+        channels,
+        layout,
+        False,
+        1,
+        len(numbers),
+        EAGER,
     )
-    actual = _run(operation, arrays, site)
+    actual = _run(operation, Call(SHAPE, numbers), arrays, site)
     expected = interpret(operation.graph, arrays, SHAPE, numbers)
     if not all(np.allclose(*pair, 1e-4, 1e-4) for pair in zip(actual, expected, strict=True)):
         raise RuntimeError(

@@ -10,7 +10,6 @@ from megengine.jit.tracing import is_tracing
 
 from mge_syncbn.comm import mpi
 from mge_syncbn.comm.mpi import MpiGroup
-from mge_syncbn.comm.protocol import Purpose
 
 AnyGroup: TypeAlias = Group | MpiGroup | None
 
@@ -44,7 +43,7 @@ def resolve_group(group: AnyGroup) -> AnyGroup:
     return resolve_group(_mpi_group(tuple(group.proc_ranks)))
 
 
-def refuse_trace(purpose: Purpose | str) -> None:
+def refuse_trace(purpose: str) -> None:
     """A trace would replay a first result from the host, or reorder the rounds in its queue."""
     if is_tracing():
         raise RuntimeError(
@@ -53,7 +52,7 @@ def refuse_trace(purpose: Purpose | str) -> None:
         )
 
 
-def require_values(purpose: Purpose | str) -> None:
+def require_values(purpose: str) -> None:
     """Ranks exchange values on the host, which most traces return to at every call."""
     trace = tracing.active_trace if is_tracing() else None
     if trace and (trace.without_host or trace._capture_as_const):

@@ -1,36 +1,19 @@
 """The layer on MegEngine tensors."""
 
-from functools import lru_cache
-
 from megengine import Tensor
 from megengine.core._imperative_rt.core2 import Tensor as RawTensor
 from megengine.core.tensor import amp
 
-from mge_syncbn.frontends.megengine.call import Call
+from mge_syncbn.frontends.megengine.autodiff import apply
 from mge_syncbn.frontends.megengine.groups import AnyGroup
 from mge_syncbn.frontends.megengine.placement import from_site, place, to_site
 from mge_syncbn.frontends.megengine.routes import current_mode, device_for
 from mge_syncbn.frontends.megengine.site import EAGER
 from mge_syncbn.frontends.megengine.tensors import describe, format_of
-from mge_syncbn.frontends.megengine.transports import communicator
-from mge_syncbn.layer import ALONE, Description, Options, Prepared, check_options, prepare
-
-
-@lru_cache(maxsize=1024)
-def _prepare(
-    tensors: tuple[Description | None, ...],
-    options: Options,
-    ranks: int,
-    backend: str,
-    mode: str,
-    is_nhwc: bool,
-) -> tuple[Prepared, Call]:
-    x = tensors[0]
-    assert x is not None
-    device = device_for(x[2], backend, mode)
-    prepared = prepare(tensors, options, ranks > 1, has_float64=device is not None)
-    operation, numbers, _, shapes = prepared
-    return prepared, place(operation, x, shapes, numbers, ranks, device, mode, is_nhwc)
+from mge_syncbn.frontends.megengine.transports import transport_for
+from mge_syncbn.ir.types import MAX_NDIM
+from mge_syncbn.layer import ALONE, Options, prepare
+from mge_syncbn.runtime.program import Call
 
 
 def normalize(
@@ -43,6 +26,7 @@ def normalize(
     options: Options,
     group: AnyGroup,
     backend: str,
+    caller: str = "",
 ) -> Tensor:
     mode, momentum = current_mode(), None
     if isinstance(options.momentum, RawTensor):
@@ -54,23 +38,25 @@ def normalize(
         residual = residual.astype(x.dtype)
 
     tensors = (x, residual, weight, bias, running_mean, running_var, momentum)
-    described = (describe(x), *[None if t is None else describe(t) for t in tensors[1:]])
-    peers = communicator(group) if options.training and group is not ALONE else None
-    is_nhwc = format_of(x) == "nhwc"
-    ranks = peers.size if peers else 1
-    try:
-        prepared, call = _prepare(described, options, ranks, backend, mode, is_nhwc)
-    except TypeError:
-        check_options(options)  # names a setting that the cache could not hash
-        raise
+    like = shape, _, comp_node = describe(x)
+    if len(shape) > MAX_NDIM:
+        raise ValueError(f"expected up to {MAX_NDIM}-D input, got {len(shape)}-D input {shape}")
+    described = [like, *[None if t is None else describe(t) for t in tensors[1:]]]
+    device, is_local = device_for(comp_node, backend, mode), group is ALONE or not options.training
+    transport = None if is_local else transport_for(group, str(comp_node), device)
+    operation, numbers = prepare(described, options, bool(transport), device is not None)
 
+    shapes = [description[0] for description in described if description]
+    shapes += [shape, *[shapes[index] for index in operation.updates.values()]]
+    call, is_nhwc = Call(shape, numbers, transport, caller), format_of(x) == "nhwc"
+    placed = place(operation, call, like, shapes, device, mode, is_nhwc)
     originals = [tensor for tensor in tensors if tensor is not None]
-    operands = to_site(call, originals)
-    y, *statistics = call(operands, operands[0], peers)
-    for index, new in zip(prepared.updated, statistics, strict=True):
+    operands = to_site(placed, originals)
+    y, *statistics = apply(placed, call, operands, operands[0])
+    for index, new in zip(operation.updates.values(), statistics, strict=True):
         old = originals[index]
         if operands[index] is not old:
             new.format = old.format
         old._reset(new)
-    y = from_site(call, y) if is_nhwc else y
+    y = from_site(placed, y) if is_nhwc else y
     return y.astype(amp._get_amp_low_prec_dtype()) if amp._enabled else y

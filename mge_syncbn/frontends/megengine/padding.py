@@ -15,9 +15,10 @@ from megengine.core._imperative_rt.core2 import apply
 from megengine.core.ops import builtin
 from megengine.core.tensor.utils import subgraph
 
-from mge_syncbn.frontends.megengine.site import Launcher, Site
+from mge_syncbn.frontends.megengine.site import LegOp, Site
 from mge_syncbn.frontends.megengine.tensors import known_shape
 from mge_syncbn.ir.types import Buffer, Extent
+from mge_syncbn.runtime.program import Call
 
 
 class _Ops(NamedTuple):
@@ -68,23 +69,21 @@ def _with_shape(op: Any, tensor: Tensor) -> Tensor:
     return result
 
 
-def never_empty(
-    launcher: Launcher, reads: Sequence[Buffer], writes: Sequence[Buffer], site: Site
-) -> Launcher:
-    """`launcher` takes the tensors that it `reads`, then the mark."""
+def never_empty(run: LegOp, reads: Sequence[Buffer], writes: Sequence[Buffer], site: Site) -> LegOp:
+    """`run` takes the tensors that it `reads`, then the mark."""
     ops = _ops(site.comp_node)
 
-    def launch(tensors: list[Tensor], like: Tensor) -> Sequence[Tensor]:
+    def run_padded(call: Call, tensors: list[Tensor], like: Tensor) -> Sequence[Tensor]:
         inputs, padded_like = list(tensors), None
         for index, buffer in enumerate(reads):
             if buffer.extent is Extent.FULL:
                 padded_like = inputs[index] = _with_shape(ops.pad, tensors[index])
         if padded_like is None:
             padded_like = _with_shape(ops.pad, like)
-        outputs = launcher([*inputs, _with_shape(ops.mark, like)], padded_like)
+        outputs = run(call, [*inputs, _with_shape(ops.mark, like)], padded_like)
         return [
             apply(ops.trim, output, like)[0] if buffer.extent is Extent.FULL else output
             for buffer, output in zip(writes, outputs, strict=False)
         ]
 
-    return launch
+    return run_padded

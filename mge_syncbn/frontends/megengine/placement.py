@@ -1,58 +1,107 @@
 """Fit an operation to where its tensors are: their device, and their memory format."""
 
+from __future__ import annotations
+
+import functools
 from collections.abc import Sequence
 
+import numpy as np
 from megengine import Tensor
 
-from mge_syncbn.frontends.megengine.call import Call, call_for
-from mge_syncbn.frontends.megengine.site import TRACED, Site
-from mge_syncbn.frontends.megengine.tensors import format_of, snapshot
+from mge_syncbn.frontends.megengine import bridge, portable
+from mge_syncbn.frontends.megengine.site import TRACED, LegOp, Site
+from mge_syncbn.frontends.megengine.tensors import engine_dtype, format_of, snapshot
 from mge_syncbn.ir.types import DType, Extent
 from mge_syncbn.layer import Description
 from mge_syncbn.runtime.kernel import Device, preferred_layout
-from mge_syncbn.runtime.operation import Operation, Shape
+from mge_syncbn.runtime.operation import Derivative, Operation, Shape
+from mge_syncbn.runtime.program import Call, Leg, Program
+
+
+class Placed:
+    """An operation as MegEngine's ops, which fix their device and the shapes of small tensors.
+
+    `shapes` are those of the operands and outputs, with None for the full shape and for packs.
+    """
+
+    def __init__(self, operation: Operation, site: Site, shapes: Sequence[Shape | None]) -> None:
+        self.operation, self.site, self.shapes = operation, site, shapes
+        outputs = operation.graph.outputs
+        self.dtypes = [np.dtype(engine_dtype(buffer.dtype)) for buffer in outputs]
+        self.differentiable = [k for k, has in enumerate(operation.has_gradient) if has]
+        # Then that one gradient tells backward the full shape, and nothing need be kept for it.
+        kinds = [(outputs[k].extent, outputs[k].dtype) for k in self.differentiable]
+        self.has_gradient_like = kinds == [(Extent.FULL, site.dtype)]
+        self._leg_ops: dict[Leg, LegOp] = {}
+
+    def run(self, call: Call, operands: Sequence[Tensor], like: Tensor) -> Sequence[Tensor]:
+        """All the slots, without autograd."""
+        program = self.operation.program(self.site.device, self.site.layout, call)
+        return program.run(call, operands, functools.partial(self._launch, like))
+
+    def _launch(
+        self, like: Tensor, program: Program, leg: Leg, reads: list[Tensor], call: Call
+    ) -> Sequence[Tensor]:
+        if leg not in self._leg_ops:
+            shapes = [*map(dict(enumerate(self.shapes)).get, leg.slots)]  # type: ignore[arg-type]
+            route = portable if self.site.device is None else bridge
+            self._leg_ops[leg] = route.leg_op(program, leg, self.site, shapes)
+        return self._leg_ops[leg](call, reads, like)
+
+    def backward(self, derivative: Derivative) -> Placed:
+        operation, known = self.operation, dict(enumerate(self.shapes))
+        start, shares = operation.outputs.start, (self.site.channels,)
+        slots = (*derivative.kept, *(start + k for k in derivative.cotangents))
+        gradients = (
+            shares if k in operation.scalar_operands else known[k] for k in derivative.gradients
+        )
+        return _placed(derivative.operation, self.site, (*map(known.get, slots), *gradients))
+
+
+_placed = functools.lru_cache(maxsize=1024)(Placed)
 
 
 def place(
     operation: Operation,
+    call: Call,
     like: Description,
     shapes: Sequence[Shape],
-    numbers: tuple[float, ...],
-    ranks: int,
     device: Device | None,
     mode: str,
     is_nhwc: bool,
-) -> Call:
+) -> Placed:
     """`shapes` are those of the operands and outputs; `like` describes a full-size tensor."""
     shape, dtype, comp_node = like
     is_nhwc = is_nhwc and device is not None and len(shape) == 4
     # A trace may meet larger images later, so it must not count on one value per row.
     any_image = (*shape[:2], *[2] * (len(shape) - 2)) if mode == TRACED else shape
-    layout = preferred_layout(any_image, is_nhwc)
     site = Site(
         str(comp_node),
         device,
-        DType.of(dtype),
+        _dtype_for(dtype),
         len(shape),
         shape[1],
-        layout,
+        preferred_layout(any_image, is_nhwc),
         is_nhwc,
-        ranks,
-        numbers,
+        call.transport.size if call.transport else 1,
+        len(call.numbers),
         mode,
     )
     slots = zip(operation.slots, shapes, strict=False)
-    small = tuple(None if buffer.extent is Extent.FULL else each for buffer, each in slots)
-    return call_for(operation, site, small)
+    small = [None if buffer.extent is Extent.FULL else each for buffer, each in slots]
+    return _placed(operation, site, tuple(small))
 
 
-def to_site(call: Call, tensors: list[Tensor]) -> list[Tensor]:
+_dtype_for = functools.cache(DType.of)
+
+
+def to_site(placed: Placed, tensors: list[Tensor]) -> list[Tensor]:
     """Views in the default format: custom gradients come out wrong for any other."""
-    if not call.site.is_nhwc and "nhwc" not in map(format_of, tensors):
+    if not placed.site.is_nhwc and "nhwc" not in map(format_of, tensors):
         return tensors
     views = []
-    for buffer, tensor in zip(call.operation.operands, tensors, strict=True):
-        if call.site.is_nhwc and buffer.extent is Extent.FULL:
+    for buffer, tensor in zip(placed.operation.operands, tensors, strict=True):
+        if placed.site.is_nhwc and buffer.extent is Extent.FULL:
             tensor = tensor.transpose(0, 2, 3, 1)
         elif format_of(tensor) == "nhwc":
             tensor = snapshot(tensor)
@@ -61,8 +110,8 @@ def to_site(call: Call, tensors: list[Tensor]) -> list[Tensor]:
     return views
 
 
-def from_site(call: Call, output: Tensor) -> Tensor:
+def from_site(placed: Placed, output: Tensor) -> Tensor:
     """A full-size output in NHWC format. Neither step moves what our kernels wrote."""
-    view = output.transpose(0, 3, 1, 2) if call.site.is_nhwc else output
+    view = output.transpose(0, 3, 1, 2) if placed.site.is_nhwc else output
     view.format = "nhwc"
     return view

@@ -11,14 +11,15 @@ from megengine.core._imperative_rt.core2 import Const, apply
 from megengine.core._imperative_rt.ops import SubgraphBuilder
 from megengine.core.ops import builtin
 
-from mge_syncbn.frontends.megengine.site import EAGER, EXPORTED, Launcher, Site
+from mge_syncbn.frontends.megengine.site import EAGER, EXPORTED, LegOp, Site
 from mge_syncbn.frontends.megengine.tensors import FLOAT32, engine_dtype
 from mge_syncbn.ir.graph import Graph
 from mge_syncbn.ir.interpreter import convert
 from mge_syncbn.ir.nodes import Node, walk
 from mge_syncbn.ir.ops import Kind
 from mge_syncbn.ir.types import Buffer, DType, Extent, Layout
-from mge_syncbn.runtime.operation import Launch, Shape
+from mge_syncbn.runtime.operation import Shape
+from mge_syncbn.runtime.program import Call, Leg, Program
 
 Var = Any  # the builder's handle for a value
 
@@ -37,7 +38,7 @@ class Lowering:
         self.builder = SubgraphBuilder("MgeSyncBn")
         self.memory = {buffer: self.builder.input() for buffer in segment.inputs}
         self.like = self.builder.input()
-        self.numbers = [self.builder.input() for _ in site.numbers]
+        self.numbers = [self.builder.input() for _ in range(site.number_count)]
         self.stored = {store.place.buffer: store.value for store in segment.stores}
         # A dump of plain inference on images is left open, so that it can fold into a convolution.
         has_statistics = any(b.pack for b in segment.inputs) or any(
@@ -210,13 +211,14 @@ def _op(segment: Graph, site: Site, shapes: tuple[Shape | None, ...]) -> object:
     return Lowering(segment, site, shapes).builder.get()
 
 
-def launcher(step: Launch, site: Site, shapes: Sequence[Shape | None]) -> Launcher:
-    # Numbers are inputs, so a schedule of momentums shares one op.
-    op = _op(step.segment, site._replace(numbers=(0.0,) * len(site.numbers)), tuple(shapes))
-    comp_node = CompNode(site.comp_node)
+def leg_op(program: Program, leg: Leg, site: Site, shapes: Sequence[Shape | None]) -> LegOp:
+    (segment,) = leg.segments
+    op, comp_node = _op(segment, site, tuple(shapes)), CompNode(site.comp_node)
+    reads = [leg.reads.index(buffer) for buffer in segment.inputs]
 
-    def launch(tensors: list[Tensor], like: Tensor) -> Sequence[Tensor]:
-        numbers = [Const(number, "float32", comp_node) for number in site.numbers]
-        return apply(op, *tensors, like, *numbers)
+    def run(call: Call, tensors: list[Tensor], like: Tensor) -> Sequence[Tensor]:
+        # Numbers are inputs, so a schedule of momentums shares one op.
+        numbers = [Const(number, "float32", comp_node) for number in call.numbers]
+        return apply(op, *(tensors[k] for k in reads), like, *numbers)
 
-    return launch
+    return run

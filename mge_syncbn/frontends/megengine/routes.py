@@ -56,7 +56,7 @@ def device_for(comp_node: str, backend: str, mode: str) -> Device | None:
     if kind != "gpu":
         os.environ.setdefault("GOMP_SPINCOUNT", IDLE_SPINS)  # read when the library loads
         cpu = default_cpu()
-        return cpu._replace(host=replace(cpu.host, thread_work=THREAD_WORK))
+        return replace(cpu, host=replace(cpu.host, thread_work=THREAD_WORK))
     from mge_syncbn.runtime.cuda import cuda
 
     check_device(cuda(ordinal), comp_node)

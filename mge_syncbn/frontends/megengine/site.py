@@ -1,4 +1,4 @@
-"""What a MegEngine call's segments are specialised on. Batch and image sizes are not among it."""
+"""What a MegEngine call's ops are specialised on. Batch and image sizes are not among it."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -7,12 +7,13 @@ from megengine import Tensor
 
 from mge_syncbn.ir.types import DType, Layout
 from mge_syncbn.runtime.kernel import Device
+from mge_syncbn.runtime.program import Call
 
 # Whether ops run now, are recorded to run in this process, or may leave it.
 EAGER, TRACED, EXPORTED = "eager", "traced", "exported"
 
-# Runs a segment on its inputs. The second argument is any tensor of the full shape.
-Launcher = Callable[[list[Tensor], Tensor], Sequence[Tensor]]
+# Runs a leg on its reads. The last argument is any tensor of the full shape.
+LegOp = Callable[[Call, list[Tensor], Tensor], Sequence[Tensor]]
 
 
 class Site(NamedTuple):
@@ -24,5 +25,5 @@ class Site(NamedTuple):
     layout: Layout
     is_nhwc: bool  # full-size tensors come transposed, with their channel axis last
     ranks: int
-    numbers: tuple[float, ...]
+    number_count: int
     mode: str

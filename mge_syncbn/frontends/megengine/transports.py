@@ -1,44 +1,79 @@
-"""Communicators for MegEngine tensors: over MegEngine's own groups, or over MPI."""
+"""How a MegEngine rank reaches its group: over MegEngine's own collective, or as MPI's ranks do."""
 
-from dataclasses import dataclass
+import atexit
+import functools
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 from megengine import Tensor
+from megengine.core._imperative_rt.core2 import full_sync
 from megengine.distributed import Group
 from megengine.distributed.functional import all_gather
 
-from mge_syncbn.comm.mpi import MpiGroup
-from mge_syncbn.comm.protocol import Communicator, Purpose
+from mge_syncbn.comm.mpi import MpiGroup, OverMpi
+from mge_syncbn.comm.protocol import Transport
 from mge_syncbn.frontends.megengine.groups import AnyGroup, refuse_trace, resolve_group
+from mge_syncbn.runtime.cpu import Cpu
+from mge_syncbn.runtime.kernel import Device
 
 
-def communicator(group: AnyGroup) -> Communicator[Tensor] | None:
-    """How this rank reaches the rest of `group`, or None if there is nobody else."""
+def transport_for(
+    group: AnyGroup, comp_node: str, device: Device | None
+) -> Transport[Tensor] | None:
+    """None if there is nobody else in `group`. Nothing is sent until the transport is used."""
     resolved = resolve_group(group)
     if resolved is None:
         return None
-    kind = OverMpi if isinstance(resolved, MpiGroup) else _OverMegEngine
-    # Asking for the rank also refuses a group that this rank is not in.
-    rank, size = resolved.rank, resolved.size
-    return kind(resolved, rank, size) if size > 1 else None
+    _ = resolved.rank  # Refuses a group that this rank is not in.
+    if resolved.size == 1:
+        return None
+    if not isinstance(resolved, MpiGroup):
+        return _OverMegEngine(resolved)
+    refuse_trace("a layer's exchange")
+    return _over_mpi(resolved, comp_node, isinstance(device, Cpu))
 
 
-@dataclass(slots=True)
 class _OverMegEngine:
-    group: Group
-    rank: int
-    size: int
+    adds, address = False, 0  # its collectives cannot add float64
 
-    def gather(self, message: Tensor, purpose: Purpose) -> Tensor:
+    def __init__(self, group: Group) -> None:
+        self.group, self.size = group, group.size
+
+    def turn(self, label: bytes) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def error(self) -> BaseException:
+        raise AssertionError("only native exchanges fail with a status")
+
+    def exchange(self, message: Tensor, label: bytes, rows: int) -> Tensor:
         # Without a device, the op runs on the message's stream, in order with our kernels.
         return all_gather(message, self.group)
 
 
-@dataclass(slots=True)
-class OverMpi:
-    group: MpiGroup
-    rank: int
-    size: int
+class _FromPython(OverMpi):
+    """For GPUs and the portable route, whose messages Python has to fetch."""
 
-    def gather(self, message: Tensor, purpose: Purpose) -> Tensor:
-        refuse_trace(purpose)
-        return Tensor(self.group.gather(message.numpy(), purpose), device=message.device)
+    adds, address = False, 0
+
+    def exchange(self, message: Tensor, label: bytes, rows: int) -> Tensor:
+        return Tensor(super().exchange(message.numpy(), label, rows), device=message.device)
+
+
+class _InQueue(OverMpi):
+    """Its exchanges are steps of an op in MegEngine's CPU queue, so Python never waits for them."""
+
+    def __init__(self, group: MpiGroup, comp_node: str) -> None:
+        super().__init__(group)
+        self._comp_node = comp_node
+        atexit.register(self.job.finish_queued)  # while MegEngine is still open
+
+    def turn(self, label: bytes, *queue: Any) -> AbstractContextManager[None]:
+        return super().turn(label, self._comp_node, full_sync)
+
+
+@functools.cache
+def _over_mpi(group: MpiGroup, comp_node: str, has_cpu_kernels: bool) -> OverMpi:
+    from_python = _FromPython(group)
+    # The queue's thread calls MPI while the script's own may, which MPI has to allow.
+    is_queued = has_cpu_kernels and from_python.job.allows_threads
+    return _InQueue(group, comp_node) if is_queued else from_python

@@ -1,31 +1,11 @@
-"""A communicator for PyTorch tensors, over torch.distributed."""
+"""Process groups: what one stands for in this process, and how pickles hold it."""
 
-from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
 from torch import distributed as dist
-from torch.distributed.distributed_c10d import _world
 
-from mge_syncbn.comm.protocol import Purpose
 from mge_syncbn.comm.torch import SavedGroup
-
-# PyTorch 2.13 renamed it, and warns of the old name.
-_ALL_GATHER = (
-    "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
-)
-
-
-@dataclass(slots=True)
-class OverTorch:
-    group: Any
-    rank: int
-    size: int
-
-    def gather(self, message: Tensor, purpose: Purpose) -> Tensor:
-        gathered = message.new_empty(self.size * message.numel())
-        getattr(dist, _ALL_GATHER)(gathered, message, self.group)
-        return gathered
+from mge_syncbn.frontends.torch.private import live_groups
 
 
 def either_group(group: Any, process_group: Any) -> Any:
@@ -35,24 +15,28 @@ def either_group(group: Any, process_group: Any) -> Any:
     return process_group if group is None else group
 
 
+def _ranks_of(group: Any) -> tuple[int, ...]:
+    return tuple(dist.get_process_group_ranks(group))
+
+
 def save_group(group: Any) -> Any:
     if not isinstance(group, dist.ProcessGroup):
         return group
     if group is dist.group.WORLD:
         return None
-    return SavedGroup(group.group_name, tuple(_world.pg_group_ranks.get(group, ())))
+    return SavedGroup(group.group_name, _ranks_of(group) if group in live_groups() else ())
 
 
 def restore_group(group: Any) -> Any:
     """This process's group of the same ranks as a saved one, if it has such a group yet."""
     if not isinstance(group, SavedGroup):
         return group
-    alike = [live for live in _world.pg_map if tuple(_world.pg_group_ranks[live]) == group.ranks]
+    alike = [live for live in live_groups() if _ranks_of(live) == group.ranks]
     namesakes = [live for live in alike if live.group_name == group.name]
     return [*namesakes, *alike, group][0]
 
 
-def _live_group(group: Any) -> Any:
+def _checked_group(group: Any) -> Any:
     group = restore_group(group)
     if isinstance(group, dist.ProcessGroup):
         return group
@@ -66,11 +50,20 @@ def _live_group(group: Any) -> Any:
     raise TypeError(f"expected a ProcessGroup or None, not {type(group).__name__} {group!r}")
 
 
-def communicator(group: Any) -> OverTorch | None:
-    """How this rank reaches the rest of `group`, or None if there is nobody else."""
+def live_group(group: Any) -> Any:
+    """The process group that a layer's `group` stands for, or None if there is nobody else."""
     if not dist.is_initialized():
         return None
     if not isinstance(group, dist.ProcessGroup):
-        group = dist.group.WORLD if group is None else _live_group(group)
-    size = group.size()
-    return OverTorch(group, group.rank(), size) if size > 1 else None
+        group = dist.group.WORLD if group is None else _checked_group(group)
+    return group if group.size() > 1 else None
+
+
+def group_named(name: str) -> Any:
+    """As `live_group`, for the name that a graph holds. The world's is empty."""
+    if not name or not dist.is_initialized():
+        return live_group(None)
+    for group in live_groups():
+        if group.group_name == name:
+            return live_group(group)
+    raise RuntimeError(f"this graph was traced with the process group {name!r}, which is not here")

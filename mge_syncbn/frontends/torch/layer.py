@@ -1,32 +1,125 @@
 """The layer on PyTorch tensors."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch._C import _any_requires_grad, is_grad_enabled
-from torch._C._autograd import CreationMeta, _get_creation_meta
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
 
-from mge_syncbn.frontends.torch.groups import communicator
-from mge_syncbn.frontends.torch.layer_call import eager_call
-from mge_syncbn.frontends.torch.modes import is_intercepted, is_traced_to_graph
-from mge_syncbn.frontends.torch.traced import normalize_traced
-from mge_syncbn.layer import ALONE, Options
+from mge_syncbn.frontends.torch import graph_ops, private
+from mge_syncbn.frontends.torch.autograd import Route, apply
+from mge_syncbn.frontends.torch.callers import NOBODY, Caller
+from mge_syncbn.frontends.torch.groups import live_group
+from mge_syncbn.frontends.torch.launch import launch
+from mge_syncbn.frontends.torch.step_op import through_op
+from mge_syncbn.frontends.torch.stock import normalize_with_stock_ops
+from mge_syncbn.frontends.torch.tensors import describe, describe_all
+from mge_syncbn.frontends.torch.transports import OverTorch, traced_transport, transport_for
+from mge_syncbn.frontends.torch.watchers import is_exporting, is_watched, needs_stock_ops
+from mge_syncbn.layer import ALONE, Options, check_options, check_tensors, prepare_unchecked
+from mge_syncbn.runtime.program import Call
+
+Tensors = Sequence[Any]  # following ROLES, with None for those that are absent
 
 
 def _may_overwrite(x: Tensor) -> bool:
-    """Whether autograd would allow it, and would know of it."""
+    """Whether x is dense, and autograd would allow it and know of it."""
+    if not (x.is_contiguous() or x.movedim(1, -1).is_contiguous()):
+        return False
     if x.is_inference():
         return torch.is_inference_mode_enabled()
     if not is_grad_enabled():
         return not x.requires_grad  # reentrant checkpointing will read it again
-    if x._base is None:
-        return not (x.is_leaf and x.requires_grad)
-    return _get_creation_meta(x) == CreationMeta.DEFAULT and _may_overwrite(x._base)
+    base = private.overwritable_base(x)
+    return base is not None and not (base.is_leaf and base.requires_grad)
 
 
-def _copy(statistic: Any) -> Any:
-    return statistic.clone() if isinstance(statistic, Tensor) else statistic
+def _is_as_usual(tensors: Tensors, options: Options) -> bool:
+    """A quick test that most right calls pass, and no wrong one but for its devices."""
+    x, residual, weight, bias, mean, var, _, _ = tensors
+    shape = x.shape
+    if len(shape) < 2 or options.stats_mode == "" or options.num_features not in (None, shape[1]):
+        return False
+    flat = (shape[1],)
+    for tensor in (weight, bias, mean, var):
+        if tensor is not None and not (isinstance(tensor, Tensor) and tensor.shape == flat):
+            return False
+    return flat != (0,) and (residual is None or describe(residual)[0] == shape)
+
+
+def _run(
+    tensors: Tensors, options: Options, transport: OverTorch | None, caller: str, route: Route
+) -> Tensor:
+    if route is not launch or not _is_as_usual(tensors, options):
+        check_tensors(describe_all(tensors), options, transport is not None)
+        flat = (t if t is None or t.ndim == 1 else t.view(-1) for t in tensors[2:6])
+        tensors = (*tensors[:2], *flat, *tensors[6:])
+    dtypes = [None if tensor is None else tensor.dtype for tensor in tensors]
+    operation, numbers = prepare_unchecked(dtypes, options, transport is not None)
+    x, operands = tensors[0], [tensor for tensor in tensors if tensor is not None]
+    shape = x.shape
+    if not options.training:
+        if is_grad_enabled() and True in [operand.requires_grad for operand in operands[:-2]]:
+            # Backward reads the statistics, which a training call may have updated by then.
+            operands[-2:] = operands[-2].clone(), operands[-1].clone()
+    elif transport is None and type(count := x.numel()) is int and count == shape[1]:
+        raise ValueError(
+            f"Expected more than 1 value per channel when training, got input size {shape}"
+        )
+    elif private.is_in_backward():
+        # Checkpointing is running the layer again, and its statistics have seen this batch.
+        for index in operation.updates.values():
+            operands[index] = operands[index].clone()
+
+    in_place = options.is_invertible and _may_overwrite(x)
+    (y,) = apply(operation, Call(shape, numbers, transport, caller), operands, route, in_place)
+    if in_place and route is launch and not y.requires_grad:
+        torch.autograd.graph.increment_version(y)
+    return y
+
+
+def _run_from_graph(*arguments: Any) -> Tensor:
+    x, residual, weight, bias, mean, var, count, *options, group, ranks, caller, anchor, _ = (
+        arguments
+    )
+    tensors = (x, residual, weight, bias, mean, var, None, count)
+    route = graph_ops.route_for(group, caller, anchor)
+    return _run(tensors, Options(*options), traced_transport(group, ranks, x), "", route)
+
+
+# Exported programs hold these schemas. The options are the fields of `Options`.
+for _name, _x in (("layer", "Tensor x"), ("layer_in_place", "Tensor(x!) x")):
+    graph_ops.define(
+        f"{_name}({_x}, Tensor? residual, Tensor? weight, Tensor? bias, Tensor(a!)? running_mean, "
+        "Tensor(b!)? running_var, Tensor(c!)? count, bool training, float? momentum, float eps, "
+        "str eps_mode, str? activation, float? activation_param, str? stats_mode, "
+        f"bool is_invertible, bool momentum_weighs_new, int? num_features, {graph_ops.PEERS}) "
+        "-> Tensor",
+        _run_from_graph,
+    )
+
+
+def _run_watched(tensors: Tensors, options: Options, group: Any, caller: Caller) -> Tensor:
+    x = tensors[0]
+    if isinstance(x, torch.fx.Proxy):
+        raise RuntimeError(
+            "torch.fx cannot trace into this layer, and would fix its mode if it could: make it a "
+            "leaf with Tracer.is_leaf_module, or call revert_sync_batchnorm first"
+        )
+    describe(x)  # refuses what is no tensor
+    peers, mode = None if group is ALONE else live_group(group), needs_stock_ops(tensors)
+    if mode and peers is not None:
+        raise RuntimeError(f"under {mode} this layer cannot reach other ranks: use eval mode")
+    updates = options.training and any(tensor is not None for tensor in tensors[4:])
+    if mode or (is_exporting() and not updates and peers is None):
+        return normalize_with_stock_ops(tensors, check_options(options))
+    if not (is_dynamo_compiling() or is_exporting()):
+        return _run(tensors, options, transport_for(peers, x), caller.text, through_op)
+    ops = torch.ops.mge_syncbn
+    op = ops.layer_in_place.default if options.is_invertible else ops.layer.default
+    others = graph_ops.peer_arguments(group, peers, caller.encoded)
+    return op(*tensors[:6], tensors[7], *options, *others)
 
 
 def normalize(
@@ -39,21 +132,15 @@ def normalize(
     count: Tensor | None,
     options: Options,
     group: Any,
+    caller: Caller = NOBODY,
 ) -> Tensor:
-    if residual is not None and torch._C._is_any_autocast_enabled():
-        residual = residual.to(x.dtype)
-    is_frozen = not options.training and is_grad_enabled()
-    if is_frozen and not is_traced_to_graph() and _any_requires_grad(x, residual, weight, bias):
-        # Backward reads the statistics, which a training call may have updated by then.
-        running_mean, running_var = _copy(running_mean), _copy(running_var)
+    if isinstance(residual, Tensor) and residual.dtype != x.dtype:
+        is_cast = torch.is_autocast_enabled(x.device.type)
+        residual = residual.to(x.dtype) if is_cast else residual
     tensors = (x, residual, weight, bias, running_mean, running_var, None, count)
-    peers = communicator(group) if options.training and group is not ALONE else None
-    if is_intercepted(x):
-        return normalize_traced(tensors, options, peers, options.training and group is None)
-    operands = [tensor for tensor in tensors if tensor is not None]
-    in_place = options.is_invertible and _may_overwrite(x)
-    checked = eager_call(tensors, operands, options, peers.size if peers else 1, in_place)
-    (y,) = checked.run(operands, peers)
-    if checked.call.is_in_place and not y.requires_grad:
-        torch.autograd.graph.increment_version(y)
-    return y
+    if not options.training:
+        group = ALONE
+    if is_watched(x):
+        return _run_watched(tensors, options, group, caller)
+    transport = None if group is ALONE else transport_for(live_group(group), x)
+    return _run(tensors, options, transport, caller.text, launch)

@@ -1,71 +1,85 @@
 """Users' subgraphs on PyTorch tensors."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.compiler import is_dynamo_compiling
 
 from mge_syncbn.dsl.record import Record
-from mge_syncbn.frontends.subgraphs import (
-    Specialised,
-    communicates,
-    is_number,
-    numbers_among,
-    specialise,
-)
-from mge_syncbn.frontends.torch.call import Call
-from mge_syncbn.frontends.torch.groups import communicator
-from mge_syncbn.frontends.torch.modes import is_intercepted, needs_stock_ops
-from mge_syncbn.frontends.torch.site import describe, locate
-from mge_syncbn.layer import Description
-from mge_syncbn.runtime.operation import Shape
+from mge_syncbn.frontends.recipes import parse_record
+from mge_syncbn.frontends.subgraphs import communicates, is_number, numbers_among, specialise
+from mge_syncbn.frontends.torch import graph_ops
+from mge_syncbn.frontends.torch.autograd import Route, apply
+from mge_syncbn.frontends.torch.groups import live_group
+from mge_syncbn.frontends.torch.launch import DTYPES, launch
+from mge_syncbn.frontends.torch.lowering import in_stock_ops
+from mge_syncbn.frontends.torch.step_op import through_op
+from mge_syncbn.frontends.torch.tensors import describe_all
+from mge_syncbn.frontends.torch.transports import OverTorch, traced_transport, transport_for
+from mge_syncbn.frontends.torch.watchers import is_exporting, is_watched, needs_stock_ops
+from mge_syncbn.layer import ALONE
+from mge_syncbn.runtime.program import Call
 
 
-@lru_cache(maxsize=1024)
-def _prepare(
+def _run(
     record: Record,
-    inputs: tuple[Description | None, ...],
-    strides: tuple[Shape, ...],
-    numbers: tuple[float, ...],
-    threads: int,
-    ranks: int,
-) -> tuple[Specialised, Call | None]:
-    special = specialise(record, inputs, ranks > 1)
-    if special.operation is None:
-        return special, None
-    shapes, _, devices = zip(*filter(None, inputs), strict=True)
-    full = (each for shape, each in zip(shapes, strides, strict=True) if shape == special.shape)
-    first = next(full, (0,) * len(special.shape))
-    site = locate(special.shape, first, devices[0], threads, ranks, numbers)
-    return special, Call(special.operation, site, [*shapes, *special.result_shapes])
+    inputs: Sequence[Tensor | None],
+    numbers: Sequence[float],
+    transport: OverTorch | None,
+    route: Route | None,
+) -> list[Tensor]:
+    """`inputs` has None for a number. Without a `route`, PyTorch's own ops compute the graph."""
+    special = specialise(record, describe_all(inputs), transport is not None)
+    tensors, results = [tensor for tensor in inputs if tensor is not None], []
+    if operation := special.operation:
+        pairs = zip(tensors, operation.forms, strict=True)
+        operands = [t if form.is_full or t.ndim == 1 else t.reshape(-1) for t, form in pairs]
+        call = Call(special.shape, numbers, transport)
+        flat = (
+            apply(operation, call, operands, route)
+            if route
+            else in_stock_ops(operation, call, operands)
+        )
+        shaped = zip(flat, special.result_shapes, strict=True)
+        results = [
+            result if result.shape == shape else result.view(shape) for result, shape in shaped
+        ]
+
+    def constant(sizes: tuple[int, ...], dtype: Any) -> Tensor:
+        return torch.tensor(sizes, dtype=DTYPES[dtype], device=tensors[0].device)
+
+    return [*special.arrange(results, constant)]
 
 
-def _refuse_tracers(record: Record, tensors: Sequence[Tensor]) -> None:
-    mode = needs_stock_ops(tuple(tensors))
-    if any(each.is_infra_mode() for each in _get_current_dispatch_mode_stack()):
-        mode = "torch.export, make_fx or fake tensors"
-    if mode:
-        raise RuntimeError(f"{record.name}: a subgraph cannot run under {mode}")
+def _run_from_graph(
+    body: str, inputs: list[Tensor | None], numbers: list[float], *peers: Any
+) -> list[Tensor]:
+    group, ranks, caller, anchor, _ = peers
+    transport = traced_transport(group, ranks, next(filter(torch.is_tensor, inputs)))
+    route = graph_ops.route_for(group, caller, anchor)
+    return _run(parse_record(body), inputs, numbers, transport, route)
 
 
-@torch.compiler.disable
+# Exported programs hold this schema. `body` is a record's text.
+graph_ops.define(
+    f"subgraph(str body, Tensor?[] inputs, float[] numbers, {graph_ops.PEERS}) -> Tensor[]",
+    _run_from_graph,
+)
+
+
 def call_subgraph(record: Record, inputs: Sequence[Any], group: Any) -> tuple[Tensor, ...]:
-    peers = communicator(group) if communicates(record) else None
-    tensors = [value for value in inputs if not is_number(value)]
-    if is_intercepted(tensors[0]):
-        _refuse_tracers(record, tensors)
-    special, call = _prepare(
-        record,
-        tuple(None if is_number(value) else describe(value) for value in inputs),
-        tuple(tensor.stride() for tensor in tensors),
-        numbers_among(inputs),
-        torch.get_num_threads(),
-        peers.size if peers else 1,
-    )
-    return special.arrange(
-        call.run(tensors, peers) if call else [],
-        lambda sizes, dtype: tensors[0].new_tensor(sizes, dtype=getattr(torch, dtype.value)),
-    )
+    numbers, tensors = numbers_among(inputs), [None if is_number(v) else v for v in inputs]
+    present = [tensor for tensor in tensors if tensor is not None]
+    group = group if communicates(record) else ALONE
+    peers = None if group is ALONE else live_group(group)
+    route: Route | None = launch
+    if any(is_watched(tensor) for tensor in present):
+        if torch.jit.is_tracing():  # it would fix the sizes that the graph was traced with
+            raise RuntimeError(f"{record.name}: a subgraph cannot run under torch.jit.trace")
+        route = None if needs_stock_ops(present) else through_op
+        if route and (is_dynamo_compiling() or is_exporting()):
+            others = graph_ops.peer_arguments(group, peers, None)
+            return tuple(torch.ops.mge_syncbn.subgraph(record.text, tensors, numbers, *others))
+    return tuple(_run(record, tensors, numbers, transport_for(peers, present[0]), route))

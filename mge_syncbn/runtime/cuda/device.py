@@ -1,4 +1,4 @@
-"""A GPU as a device: its kernels, each behind a native launcher."""
+"""A GPU as a device: its kernels, each behind a native entry point."""
 
 import functools
 from collections.abc import Sequence
@@ -8,9 +8,9 @@ from llvmlite import ir
 
 from mge_syncbn.codegen import jit
 from mge_syncbn.codegen.abi import ENTRY
+from mge_syncbn.codegen.gpu.entry import DriverCalls, Function, generate_entry
 from mge_syncbn.codegen.gpu.kernel import generate
-from mge_syncbn.codegen.gpu.launcher import DriverCalls, Function, generate_launcher
-from mge_syncbn.codegen.gpu.schedule import Tuning, variants
+from mge_syncbn.codegen.gpu.schedule import Tuning, flavours
 from mge_syncbn.codegen.gpu.workspace import Workspace
 from mge_syncbn.ir.graph import Graph
 from mge_syncbn.ir.types import Layout
@@ -33,16 +33,16 @@ class Driver(Protocol):
 class Gpu:
     def __init__(self, driver: Driver, tuning: Tuning) -> None:
         self.driver, self.tuning = driver, tuning
-        self.workers, self.launcher = driver.multiprocessors, driver.calls.launch
+        self.workers = driver.multiprocessors
         self._kernels: dict[tuple[Graph, Layout], Kernel] = {}
 
     def compile(self, segment: Graph, layout: Layout) -> Kernel:
         if (segment, layout) not in self._kernels:
             fused = fuse(segment)
-            names = [variant.name for variant in variants(fused, layout)]
+            names = [flavour.name for flavour in flavours(fused, layout)]
             functions = self.driver.load(generate(fused, layout), names)
-            launcher = generate_launcher(fused, layout, self.driver.calls, functions, self.tuning)
-            kernel = Kernel(jit.load(launcher, ENTRY), Workspace(fused).buffers)
+            entry = generate_entry(fused, layout, self.driver.calls, functions, self.tuning)
+            kernel = Kernel(jit.load(entry, ENTRY), 0, Workspace(fused).buffers)
             self._kernels[segment, layout] = kernel
         return self._kernels[segment, layout]
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from llvmlite import ir
 
-from mge_syncbn.codegen.gpu.launcher import DriverCalls, Function
+from mge_syncbn.codegen.gpu.entry import DriverCalls, Function
 from mge_syncbn.codegen.gpu.schedule import THREADS
 from mge_syncbn.runtime.cuda.assembly import TARGETS, assemble
 
-ABI_VERSION = 12000  # of the functions that launchers call
+ABI_VERSION = 12000  # of the functions that entry points call
 LOG_BYTES = 1 << 14
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from mge_syncbn.codegen.gpu.block import ARRIVALS_TAG
 from mge_syncbn.codegen.gpu.schedule import THREADS, Tuning
 from mge_syncbn.codegen.gpu.sweeps import RUN
-from mge_syncbn.frontends.numpy import Call
+from mge_syncbn.frontends.numpy import ArrayCall
 from mge_syncbn.ir.types import Extent, Layout
 from mge_syncbn.runtime.cuda import CudaError
 from tests.calls import GuardedCall, layer_inputs, prepare_layer, run_layer
@@ -96,7 +96,7 @@ def test_offsets_have_64_bits(layout):
     """Only the last tile's first block runs. It starts in the tensor's last sample."""
     shape = (2**8 + 1, 8, 2**20)
 
-    class SparseCall(Call):
+    class SparseCall(ArrayCall):
         def _allocate(self, buffer):
             assert buffer.extent is Extent.FULL
             array = np.frombuffer(mmap.mmap(-1, 2 * np.prod(shape), mmap.MAP_PRIVATE), np.float16)

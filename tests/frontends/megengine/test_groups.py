@@ -7,12 +7,16 @@ from megengine import Tensor, jit
 from megengine.distributed import WORLD, new_group
 
 from mge_syncbn.comm import mpi
-from mge_syncbn.comm.protocol import Purpose
-from mge_syncbn.frontends.megengine.transports import communicator
+from mge_syncbn.comm.protocol import make_label
+from mge_syncbn.frontends.megengine.transports import transport_for
 from tests.megengine_group import Mode, stand_in_group
 from tests.ranks import on_ranks
 
-PURPOSE = Purpose("SyncBatchNorm", 3, "forward")
+LABEL = make_label("a test")
+
+
+def transport(group):
+    return transport_for(group, "cpu1", None)
 
 
 def doubles_of(rank):
@@ -21,26 +25,26 @@ def doubles_of(rank):
 
 
 def check_gather(group, members):
-    reach = communicator(group)
+    reach = transport(group)
     assert reach.size == len(members)
     for dtype in ("int32", "float32"):
-        message = Tensor(doubles_of(members[reach.rank]).view(dtype), device="cpu1")
-        gathered = reach.gather(message, PURPOSE)
+        message = Tensor(doubles_of(members[reach.group.rank]).view(dtype), device="cpu1")
+        gathered = reach.exchange(message, LABEL, reach.size)
         assert (gathered.dtype, gathered.device) == (message.dtype, message.device)
         assert gathered.numpy().tobytes() == b"".join(
             doubles_of(rank).tobytes() for rank in members
         )
 
 
-def test_a_process_that_is_alone_has_no_communicator():
+def test_a_process_that_is_alone_has_no_transport():
     for group in (WORLD, copy.deepcopy(WORLD), None, mpi.new_group([0]), mpi.MpiGroup((0, 1))):
-        assert communicator(group) is None
+        assert transport(group) is None
 
 
 @pytest.mark.parametrize("group", [[0, 1], "WORLD", 0])
 def test_other_things_are_not_groups(group):
     with pytest.raises(TypeError, match="new_group"):
-        communicator(group)
+        transport(group)
 
 
 def test_every_copy_of_world_is_megengines_world():
@@ -49,15 +53,15 @@ def test_every_copy_of_world_is_megengines_world():
         from_a_larger_job = pickle.dumps(WORLD)
     with stand_in_group(size=3, rank=2):
         for group in (WORLD, None, early, copy.deepcopy(WORLD), pickle.loads(from_a_larger_job)):
-            assert (communicator(group).rank, communicator(group).size) == (2, 3)
-        assert communicator(new_group([2])) is None
-        assert communicator(copy.deepcopy(new_group([2, 0]))).rank == 0
+            assert (transport(group).group.rank, transport(group).size) == (2, 3)
+        assert transport(new_group([2])) is None
+        assert transport(copy.deepcopy(new_group([2, 0]))).group.rank == 0
 
 
 @pytest.mark.parametrize("symbolic", [False, True])
 def test_megengines_gather_is_one_op_on_the_callers_stream_and_traces(symbolic):
     with stand_in_group(size=2) as collectives:
-        step = jit.trace(lambda x: communicator(WORLD).gather(x, PURPOSE), symbolic=symbolic)
+        step = jit.trace(lambda x: transport(WORLD).exchange(x, LABEL, 2), symbolic=symbolic)
         for start in range(3):
             assert step(Tensor([start, 9])).tolist() == [start, 9, start, 9]
     assert [(op.mode, op.comp_node) for op in collectives] == [(Mode.ALL_GATHER, "")] * 3
@@ -78,14 +82,12 @@ def gather_over_both_kinds_of_group():
         check_gather(saved_pair, [0, 1])
     if rank != 1:
         check_gather(mpi.new_group([2, 0]), [2, 0])
-    assert communicator(mpi.new_group([rank])) is None
+    assert transport(mpi.new_group([rank])) is None
     with pytest.raises(ValueError, match="is not in the group"):
-        communicator(mpi.new_group([(rank + 1) % 3]))
+        transport(mpi.new_group([(rank + 1) % 3]))
     for symbolic in (False, True):
-        step = jit.trace(lambda x: communicator(WORLD).gather(x, PURPOSE), symbolic=symbolic)
-        with pytest.raises(
-            RuntimeError, match=r"jit\.trace cannot record .* 3 channels across MPI"
-        ):
+        step = jit.trace(lambda x: transport(WORLD).exchange(x, LABEL, 2), symbolic=symbolic)
+        with pytest.raises(RuntimeError, match=r"jit\.trace cannot record .* across MPI"):
             step(Tensor([1.0]))
     return len(collectives)
 

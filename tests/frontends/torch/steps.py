@@ -1,6 +1,7 @@
 """One step of a layer, and what the float64 reference makes of the same step."""
 
 import numpy as np
+import pytest
 import torch
 
 from mge_syncbn import torch as layers
@@ -9,6 +10,7 @@ from tests.reference import Result, relative_error
 
 TOLERANCES = {torch.float64: 1e-11, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 STATE = ("weight", "bias", "running_mean", "running_var")
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="PyTorch dropped it")
 
 
 def array(tensor):

@@ -107,6 +107,15 @@ def test_checkpointing(kind, use_reentrant):
     assert_close(*found)
 
 
+@pytest.mark.parametrize("use_reentrant", [True, False])
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_checkpointing_updates_the_statistics_once(use_reentrant, momentum):
+    layer, x = SyncBatchNorm(1, momentum=momentum), torch.tensor([[0.0], [2.0]], requires_grad=True)
+    checkpoint(layer, x, use_reentrant=use_reentrant).sum().backward()
+    assert layer.num_batches_tracked == 1
+    assert layer.running_mean.item() == pytest.approx(momentum or 1)
+
+
 def test_a_layer_cast_between_forward_and_backward_is_refused():
     layer = SyncBatchNorm(3)
     y = layer(random((4, 3, 5)).requires_grad_())

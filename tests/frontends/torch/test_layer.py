@@ -23,6 +23,7 @@ from tests.frontends.torch.steps import (
 )
 
 SHAPES = [(9, 5), (3, 5, 11), (2, 5, 7, 7), (2, 5, 3, 4, 5), (4, 1, 3, 3), (4, 19, 1, 1)]
+SHAPES += [(2, 3, 2, 3, 2, 3), (2, 3, 1, 2, 2, 1, 3, 2)]
 
 
 def channels_last(x):
@@ -96,7 +97,11 @@ def test_dense_layouts_are_kept_and_never_copied(shape, layout):
         (dx,) = torch.autograd.grad(y, x, dy)
     assert y.stride() == dx.stride() == x.stride()
     ops = {event.name for event in recorded.events()}
-    assert "_Differentiable" in ops and not ops & {"aten::copy_", "aten::clone"}
+    assert ops >= {"SyncBatchNorm", "SyncBatchNormBackward"}
+    assert not ops & {
+        "aten::copy_",
+        "aten::clone",
+    }
 
 
 @pytest.mark.parametrize(
@@ -183,7 +188,6 @@ X = torch.ones(4, 3, 2)
 BAD_CALLS = [
     ({"input": torch.ones(4, 2, 2)}, ValueError, "2 channels.* 3"),
     ({"input": torch.ones(3)}, ValueError, "1-D input"),
-    ({"input": torch.ones(2, 3, 1, 1, 1, 1)}, ValueError, "6-D input"),
     ({"input": torch.ones(1, 3)}, ValueError, "more than 1 value"),
     ({"input": X.long()}, TypeError, "floating-point"),
     ({"input": X.cfloat()}, TypeError, "floating-point"),
@@ -224,12 +228,23 @@ def test_the_module_refuses_other_channels_and_bad_options():
         SyncBatchNorm(1, momentum=-1)
 
 
-def test_a_tensor_without_memory_never_reaches_a_kernel():
-    layer = SyncBatchNorm(3)
-    layer.weight.untyped_storage().resize_(0)
-    with pytest.raises(RuntimeError, match="no memory"):
-        layer(X)
-    assert layer.num_batches_tracked == 0
+@pytest.mark.parametrize("bytes_left", [0, 68])
+@pytest.mark.parametrize("view", [slice(0, 30, 10), slice(16, 19), slice(16, 22, 2)], ids=str)
+@pytest.mark.parametrize("role", ["weight", "running_var", "input"])
+def test_a_tensor_without_memory_never_reaches_a_kernel(role, view, bytes_left):
+    flat, mean = torch.ones(32), torch.zeros(3)
+    tensors = {"input": X, "running_mean": mean, "running_var": torch.ones(3)}
+    tensors[role] = flat[view].view(1, 3, 1).expand(X.shape) if role == "input" else flat[view]
+    flat.untyped_storage().resize_(bytes_left)
+    with pytest.raises(RuntimeError, match="storage"):
+        sync_batch_norm(**tensors, training=True)
+    assert not mean.any()
+
+
+def test_the_profiler_names_a_call_without_gradients():
+    with profile() as recorded, torch.no_grad():
+        SyncBatchNorm(3).eval()(X)
+    assert "SyncBatchNorm" in {event.name for event in recorded.events()}
 
 
 def test_a_repeated_call_notices_every_change_to_its_tensors():

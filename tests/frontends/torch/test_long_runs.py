@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,6 @@ import torch
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
-from mge_syncbn.frontends.torch.layer_call import layer_call
 from mge_syncbn.torch import InPlaceABN, SyncBatchNorm
 from tests.frontends.torch.steps import check_step, random, step, trained
 
@@ -77,6 +77,23 @@ def test_forked_workers_after_threads_have_run(set_threads):
     assert_close(outputs, [expected] * 3)
 
 
+def test_a_signal_handler_may_run_the_layer():
+    layer, x, seen = SyncBatchNorm(4).eval(), random((4, 4, 256, 256)), []
+
+    def handler(*_):
+        seen.append(layer(x)[0, 0, 0, 0].item())
+        signal.setitimer(signal.ITIMER_REAL, 1e-3 * (len(seen) < 20))
+
+    before = signal.signal(signal.SIGALRM, handler)
+    try:
+        handler()
+        while len(seen) < 20:
+            layer(x)
+    finally:
+        signal.signal(signal.SIGALRM, before)
+    assert seen == [pytest.approx(x[0, 0, 0, 0].item(), rel=1e-4)] * 20
+
+
 @pytest.mark.parametrize("kind", [SyncBatchNorm, InPlaceABN])
 def test_tensors_are_freed_without_the_collector(kind):
     layer = kind(3)
@@ -92,13 +109,14 @@ def test_tensors_are_freed_without_the_collector(kind):
 
 
 def test_memory_is_flat_over_changing_shapes():
-    layer, capacity = SyncBatchNorm(2), layer_call.cache_info().maxsize
+    layer, steps = SyncBatchNorm(2), 400
 
     def blocks_after(first, count):
         for size in range(first, first + count):
+            layer.momentum = 1 / size
             layer(torch.ones(2 + size % 3, 2, size, requires_grad=True)).sum().backward()
         gc.collect()
         return sys.getallocatedblocks()
 
-    settled = blocks_after(300, capacity + 50)
-    assert blocks_after(2000, capacity) - settled < capacity / 4
+    settled = blocks_after(300, 50)
+    assert blocks_after(2000, steps) - settled < steps / 4

@@ -18,7 +18,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from mge_syncbn.frontends.torch.groups import _ALL_GATHER, SavedGroup
+from mge_syncbn.comm.torch import SavedGroup
+from mge_syncbn.runtime.program import Program
 from mge_syncbn.torch import (
     InPlaceABN,
     InPlaceABNSync,
@@ -38,15 +39,16 @@ from tests.reference import relative_error
 
 @contextmanager
 def collectives():
-    """The lengths of the messages sent meanwhile."""
-    lengths, gather = [], getattr(dist, _ALL_GATHER)
+    """The labels of the messages sent meanwhile."""
+    labels, run = [], Program.run
 
-    def counted(gathered, message, group):
-        lengths.append(len(message))
-        gather(gathered, message, group)
+    def counted(program, call, *arguments):
+        if call.transport:
+            labels.append(program.label(call))
+        return run(program, call, *arguments)
 
-    with mock.patch.object(dist, _ALL_GATHER, counted):
-        yield lengths
+    with mock.patch.object(Program, "run", counted):
+        yield labels
 
 
 def check_shards(layer, rank, shapes, dtype=torch.float32, mean=0, run=None, tolerance=None):
@@ -153,14 +155,18 @@ def check_compiled_collectives_keep_their_order(rank):
         outputs = [layer(x[:, : layer.num_features]) for layer in layers]
         return outputs[2].sum(1) * outputs[0].sum(1)  # the second is unused
 
-    found = []
-    for run in (branches, torch.compile(branches, fullgraph=True, backend="aot_eager")):
+    found, orders = [], []
+    compiled = (
+        torch.compile(branches, fullgraph=True, backend=b) for b in ("aot_eager", "inductor")
+    )
+    for run in (branches, *compiled):
         x = random((2 + rank, 3, 4), seed=rank).requires_grad_()
         with collectives() as sent:
             y = run(x)
-            found.append((y, grad(y.sum(), x), sent))
-    assert_close(*found)
-    assert len(sent) == 5
+            found.append((y, grad(y.sum(), x)))
+        orders.append(sent)
+    assert_close(found[1:], found[:1] * 2)
+    assert len(sent) == 5 and orders == [sent] * 3
 
 
 def check_compiled_shapes_and_checkpoints(rank):
@@ -173,13 +179,10 @@ def check_compiled_shapes_and_checkpoints(rank):
     def region(x):
         return checkpoint(layer, x, use_reentrant=False)
 
-    for run, count in (
-        (region, 3),
-        (torch.compile(region, fullgraph=True, backend="aot_eager"), 2),
-    ):
+    for run in (region, torch.compile(region, fullgraph=True, backend="aot_eager")):
         with collectives() as sent:
             check_shards(layer, rank, UNEVEN, run=run)
-        assert len(sent) == count
+        assert len(sent) == 3
 
 
 def check_a_graph_traced_for_one_rank_is_refused(rank):

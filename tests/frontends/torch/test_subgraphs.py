@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from mge_syncbn import subgraph
 from mge_syncbn.ops import GetVarShape, Reduce
-from tests.frontends.torch.steps import array, random
+from tests.frontends.torch.steps import array, needs_torchscript, random
 from tests.random_graphs import RandomGraph
 from tests.reference import relative_error
 
@@ -71,41 +71,67 @@ def test_a_scalar_may_be_a_number():
         assert_close(l1_norm(x, weight, eps)[:2], plain(x, weight, eps))
 
 
-def test_under_compile():
-    def loss(op, *inputs):
-        return op(inputs[0].sin(), *inputs[1:])[0].cos().sum()
+class Model(torch.nn.Module):
+    def __init__(self, op):
+        super().__init__()
+        self.op = op
 
+    def forward(self, x, weight, eps):
+        y, size, *_ = self.op(x.sin(), weight, eps)
+        return y.cos() + self.op(y, weight, 0.25)[1] * size
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_under_compile_with_changing_sizes(backend):
+    run = torch.compile(Model(l1_norm), fullgraph=True, backend=backend, dynamic=True)
+    for shape in ((3, 2, 4), (5, 2, 7)):
+        inputs = [random(shape, torch.float64).requires_grad_(), *leaves()[1:]]
+        outputs = run(*inputs), Model(plain)(*inputs)
+        assert_close(*((y, grad(y.square().sum(), inputs)) for y in outputs))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_holds_the_body(strict, tmp_path):
     inputs = leaves()
-    actual = torch.compile(loss, backend="aot_eager")(l1_norm, *inputs)
-    assert_close(grad(actual, inputs), grad(loss(plain, *inputs), inputs))
+    program = torch.export.export(Model(l1_norm), tuple(inputs), strict=strict)
+    torch.export.save(program, tmp_path / "model.pt2")
+    outputs = torch.export.load(tmp_path / "model.pt2").module()(*inputs), Model(plain)(*inputs)
+    assert_close(*((y, grad(y.square().sum(), inputs)) for y in outputs))
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_tracers_that_would_miss_it_are_refused():
+def test_meta_and_fake_tensors():
+    def shapes():
+        x, weight = torch.empty(3, 2, 4, requires_grad=True), torch.empty(1, 2, 1)
+        outputs = l1_norm(x, weight, 0.5)
+        return [(each.shape, each.dtype) for each in (*outputs, *grad(outputs[0].sum(), x))]
+
+    real = shapes()
+    for mode in (torch.device("meta"), FakeTensorMode()):
+        with mode:
+            assert shapes() == real
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_tracers_and_transforms():
     x, weight, _ = (leaf.detach() for leaf in leaves())
 
-    def run(x):
-        return l1_norm(x, weight, 0.5)[0]
+    def results(op):
+        def run(x):
+            return op(x, weight, 0.5)[0]
 
-    def dual():
         with forward_ad.dual_level():
-            run(forward_ad.make_dual(x, x))
+            tangent = forward_ad.unpack_dual(run(forward_ad.make_dual(x, x.cos()))).tangent
+        batched = torch.vmap(run)(torch.stack([x, x + 1]))
+        return tangent, batched, torch.func.jacrev(run)(x), make_fx(run)(x + 1)(x)
 
-    def fake():
-        with FakeTensorMode():
-            run(x)
+    assert_close(results(l1_norm), results(plain))
 
-    for attempt in (
-        lambda: torch.jit.trace(run, x),
-        lambda: make_fx(run)(x),
-        lambda: torch.vmap(run)(x[None]),
-        dual,
-        fake,
-    ):
-        with pytest.raises(RuntimeError, match="L1Norm: a subgraph cannot run under"):
-            attempt()
-    with pytest.raises(ValueError, match="meta"):
-        l1_norm(x.to("meta"), weight.to("meta"), 0.5)
+
+@needs_torchscript
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_jit_trace_is_refused():
+    with pytest.raises(RuntimeError, match="L1Norm: a subgraph cannot run under"):
+        torch.jit.trace(lambda *inputs: l1_norm(*inputs)[0], tuple(leaves()))
 
 
 def test_the_two_zeros_are_different_numbers():

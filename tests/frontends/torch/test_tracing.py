@@ -14,8 +14,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
+from mge_syncbn.layer import Options
 from mge_syncbn.torch import InPlaceABNSync, NaiveSyncBatchNorm, SyncBatchNorm, sync_batch_norm
-from tests.frontends.torch.steps import assert_unchanged, check_step, random, state_of, trained
+from tests.frontends.torch.steps import check_step, needs_torchscript, random, trained
 
 SHAPE = (4, 3, 5, 6)
 
@@ -92,34 +93,56 @@ def test_compiled_autocast_and_a_batch_size_that_depends_on_data():
     assert_close(*((y, *torch.autograd.grad(y, x, y)) for y in (run(x), positive_rows(x))))
 
 
-def test_a_tensor_subclass_is_kept_but_has_no_second_order():
+def test_a_tensor_subclass_is_kept_and_has_second_order():
     class Tagged(torch.Tensor):
         pass
 
     layer, x = SyncBatchNorm(3), random(SHAPE).requires_grad_()
     y = layer(x.as_subclass(Tagged))
     assert type(y) is Tagged and torch.equal(y, layer(x))
-    (dx,) = torch.autograd.grad(y, x, random(SHAPE, seed=1), create_graph=True)
-    with pytest.raises(RuntimeError, match="no autograd formula"):
-        dx.square().sum().backward()
+    found = []
+    for output in (y, layer(x)):
+        (dx,) = torch.autograd.grad(output, x, random(SHAPE, seed=1), create_graph=True)
+        found.append(torch.autograd.grad(dx.square().sum(), x)[0].as_subclass(torch.Tensor))
+    assert_close(*found)
 
 
-@pytest.mark.parametrize(
-    ("shorten", "message"),
-    [
-        (lambda kept: kept[1:], "kept other tensors"),
-        (lambda kept: [tensor[1:] for tensor in kept], "changed its size"),
-    ],
-)
-def test_the_backward_op_checks_what_it_is_given(shorten, message):
+def test_the_backward_op_checks_what_it_is_given():
     class Shortening(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, arguments, keywords=None):
-            if op is torch.ops.mge_syncbn.batch_norm_backward.default:
-                arguments = (arguments[0], shorten(arguments[1]), *arguments[2:])
+            if op.overloadpacket is torch.ops.mge_syncbn.step and not arguments[2]:
+                arguments = (arguments[0], [kept[1:] for kept in arguments[1]], *arguments[2:])
             return op(*arguments, **keywords or {})
 
-    with Shortening(), pytest.raises(RuntimeError, match=message):
+    with Shortening(), pytest.raises(RuntimeError, match="changed its size"):
         SyncBatchNorm(3)(random(SHAPE)).sum().backward()
+
+
+def test_a_graph_names_its_operations_by_content(tmp_path):
+    """So PyTorch's caches and decomposed programs serve another process."""
+    layer, x = trained(SyncBatchNorm(3, activation="silu")), random(SHAPE)
+    program = torch.export.export(layer, (x,)).run_decompositions()
+    torch.export.save(program, tmp_path / "model.pt2")
+    torch.save((x, layer(x)), tmp_path / "example.pt")
+    script = (
+        "import torch, mge_syncbn.torch; x, y = torch.load('example.pt');"
+        "torch.testing.assert_close(torch.export.load('model.pt2').module()(x), y)"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_in_place_abn_gives_one_answer(backend):
+    def block(x):
+        hidden = layer(x) * 2 + x
+        return layer(hidden) + hidden
+
+    layer, found = trained(InPlaceABNSync(3, activation_param=0.3)), []
+    for run in (block, torch.compile(block, fullgraph=True, backend=backend)):
+        x = random(SHAPE).requires_grad_()
+        y = run(x * 1)
+        found.append((y, torch.autograd.grad(y, [x, layer.weight], random(SHAPE, seed=1))))
+    assert_close(*found)
 
 
 def test_a_bad_call_is_named_under_compile():
@@ -170,17 +193,17 @@ def test_dispatch_modes_see_the_layer():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_jit_trace_records_eval_and_refuses_training():
+@needs_torchscript
+def test_jit_trace_records_stock_ops():
     model, x = Everything(), random(SHAPE)
-    state = state_of(model)
-    with pytest.raises(RuntimeError, match=r"under torch\.jit\.trace"):
-        torch.jit.trace(model, x)
-    assert_unchanged(model, state)
+    layer = trained(SyncBatchNorm(3, activation="relu"))
+    check_step(layer, x, run=torch.jit.trace(layer, x + 1, check_trace=False))
     with torch.no_grad():
         assert_close(torch.jit.trace(model.eval(), x[:2] + 1)(x), model(x))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@needs_torchscript
 def test_jit_script_is_refused():
     with pytest.raises(RuntimeError, match="revert_sync_batchnorm"):
         torch.jit.script(nn.Sequential(SyncBatchNorm(3)))
@@ -198,7 +221,7 @@ def test_fx_needs_the_layer_to_be_a_leaf():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_transforms_work_without_running_updates():
+def test_transforms():
     x, direction = random(SHAPE), random(SHAPE, seed=1)
     for layer in (Everything().eval(), trained(SyncBatchNorm(3, track_running_stats=False))):
         assert_close(torch.vmap(layer)(torch.stack([x, direction]))[1], layer(direction))
@@ -208,10 +231,26 @@ def test_transforms_work_without_running_updates():
             tangent = forward_ad.unpack_dual(layer(forward_ad.make_dual(x, x.cos()))).tangent
         assert_close((tangent * direction).sum(), (expected * x.cos()).sum(), rtol=1e-4, atol=1e-4)
 
-    with pytest.raises(RuntimeError, match=r"under torch\.func"):
-        torch.vmap(SyncBatchNorm(3))(x[None])
-    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="under forward-mode"):
-        SyncBatchNorm(3)(forward_ad.make_dual(x, direction))
+
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_func_grad_updates_the_buffers_that_it_is_given(momentum):
+    found = []
+    for kind in (SyncBatchNorm, nn.BatchNorm2d):
+        layer = trained(kind(3, momentum=momentum))
+
+        def loss(x, buffers, layer=layer):
+            return torch.func.functional_call(layer, buffers, x).sin().sum()
+
+        buffers = dict(layer.named_buffers())
+        found.append((torch.func.grad(loss)(random(SHAPE), buffers), buffers))
+    assert_close(*found)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_batched_gradients(training):
+    layer, x = trained(SyncBatchNorm(3, activation="silu")).train(training), random((4, 3, 2))
+    jacobian = torch.autograd.functional.jacobian
+    assert_close(jacobian(layer, x, vectorize=True), jacobian(layer, x), rtol=1e-4, atol=1e-5)
 
 
 def test_stock_ops_get_the_same_checks():
@@ -234,12 +273,16 @@ def test_a_subclass_keeps_its_frozen_statistics_through_a_training_call():
 
 
 def test_the_schema_that_exported_programs_hold():
-    arguments = torch.ops.mge_syncbn.batch_norm.default._schema.arguments
-    assert [argument.name for argument in arguments[8:]] == [
-        *("is_channels_last", "group", "ranks", "training", "momentum", "eps", "eps_mode"),
-        *("activation", "activation_param", "stats_mode", "is_invertible"),
-        *("momentum_weighs_new", "num_features"),
-    ]
+    ops = torch.ops.mge_syncbn
+    peers = ["group", "ranks", "caller", "anchor", "release"]
+    for op in (ops.layer, ops.layer_in_place):
+        assert [argument.name for argument in op.default._schema.arguments] == [
+            *("x", "residual", "weight", "bias", "running_mean", "running_var", "count"),
+            *Options._fields,
+            *peers,
+        ]
+    names = [argument.name for argument in ops.subgraph.default._schema.arguments]
+    assert names == ["body", "inputs", "numbers", *peers]
 
 
 @pytest.mark.parametrize("strict", [False, True])

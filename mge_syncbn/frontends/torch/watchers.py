@@ -1,23 +1,31 @@
 """PyTorch's tracers and transforms. They see its own ops only, not a kernel given addresses."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+from torch.jit import is_tracing
 from torch.nn import Parameter
 
+from mge_syncbn.frontends.torch.private import (
+    count_dispatch_modes,
+    is_in_forward_mode,
+    is_in_transform,
+)
 
-def is_intercepted(tensor: Tensor) -> bool:
+
+def is_watched(tensor: Tensor) -> bool:
     """Whether anything besides plain autograd may want to see what is done with `tensor`."""
     return bool(
         is_dynamo_compiling()
         or (type(tensor) is not Tensor and type(tensor) is not Parameter)
         or tensor.is_meta
-        or _len_torch_dispatch_stack()
-        or _is_tracing()
-        or _are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
+        or count_dispatch_modes()
+        or is_tracing()
+        or is_in_transform()
+        or is_in_forward_mode()
     )
 
 
@@ -27,17 +35,13 @@ def is_exporting() -> bool:
     return bool(torch.compiler.is_exporting())
 
 
-def is_traced_to_graph() -> bool:
-    return bool(is_dynamo_compiling() or is_exporting() or _is_tracing())
-
-
-def needs_stock_ops(tensors: tuple[Tensor | None, ...]) -> str | None:
+def needs_stock_ops(tensors: Iterable[Tensor | None]) -> str | None:
     """The name of the active mode, if it is one that a custom op cannot serve."""
-    if torch.jit.is_tracing():
+    if is_tracing():
         return "torch.jit.trace"
-    if _are_functorch_transforms_active():
+    if is_in_transform():
         return "torch.func"
-    if forward_ad._current_level >= 0:
+    if is_in_forward_mode():
         for tensor in tensors:
             if tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None:
                 return "forward-mode differentiation"

@@ -1,16 +1,16 @@
-"""The grids that the native launcher chooses for a large card, at real sizes. No kernel runs."""
+"""The grids that the native entry point chooses for a large card, at real sizes. No kernel runs."""
 
 import functools
 
 import numpy as np
 import pytest
 
-from mge_syncbn.codegen.abi import pack_arguments
-from mge_syncbn.codegen.gpu.launcher import Function
+from mge_syncbn.codegen.abi import Entry, pack_settings, pack_shape
+from mge_syncbn.codegen.gpu.entry import Function
 from mge_syncbn.codegen.gpu.schedule import PARTIAL_SUMS, Tuning
 from mge_syncbn.ir.types import Extent, Layout
+from mge_syncbn.passes.partition import Exchange
 from mge_syncbn.runtime.cuda.device import Gpu
-from mge_syncbn.runtime.operation import Gather
 from tests.calls import layer_derivative, layer_inputs, prepare_layer
 from tests.gpu.simulator import LAUNCH_FAILED, Launch, Simulator
 
@@ -53,8 +53,8 @@ def launches_of(operation, shape, layout, offset=0, stream=0, expected_status=0)
         kernel, buffers = device.compile(segment, layout), segment.inputs + segment.outputs
         addresses = np.zeros(len(buffers + kernel.workspace), np.uint64)
         addresses[max(k for k, b in enumerate(buffers) if b.extent is Extent.FULL)] = offset
-        arguments = pack_arguments(shape, 1, device.workers, device.launcher, (0, 0, 0))
-        assert kernel.entry(addresses.tobytes(), arguments, stream) == expected_status
+        arguments = pack_shape(shape) + pack_settings(1, device.workers, 0, 0, (0, 0, 0))
+        assert Entry(kernel.address)(addresses.tobytes(), arguments, stream, 0) == expected_status
     assert not device.driver.contexts
     return device.driver.launches
 
@@ -63,7 +63,7 @@ def launches_of(operation, shape, layout, offset=0, stream=0, expected_status=0)
 @pytest.mark.parametrize("is_synchronized", [False, True])
 def test_two_launches_and_one_collective_each_way(layout, is_synchronized):
     for operation in operations("float32", is_synchronized):
-        assert sum(isinstance(step, Gather) for step in operation.steps) == is_synchronized
+        assert sum(isinstance(step, Exchange) for step in operation.steps) == is_synchronized
         assert len(launches_of(operation, (32, 64, 56, 56), layout)) == 2
         for small in [(0, 64, 56, 56), (8, 512, 7, 7), (64, 256)]:
             assert len(launches_of(operation, small, layout)) == 1 + is_synchronized

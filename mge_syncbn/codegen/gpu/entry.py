@@ -8,8 +8,8 @@ from llvmlite import ir
 from mge_syncbn.codegen.abi import Argument, entry_function
 from mge_syncbn.codegen.builder import I32, I64, Value, Variable
 from mge_syncbn.codegen.frame import Frame
-from mge_syncbn.codegen.gpu.kernel import EVERY_STAGE, argument_count, stage_count
-from mge_syncbn.codegen.gpu.schedule import THREADS, Schedule, Scheduler, Tuning, Variant, variants
+from mge_syncbn.codegen.gpu.kernel import EVERY_PHASE, argument_count, phase_count
+from mge_syncbn.codegen.gpu.schedule import THREADS, Flavour, Schedule, Scheduler, Tuning, flavours
 from mge_syncbn.codegen.gpu.workspace import Workspace
 from mge_syncbn.ir.types import Layout
 from mge_syncbn.passes.fuse import Fused
@@ -40,20 +40,20 @@ def _choose(
     code = frame.code
     scheduler = Scheduler(fused, frame, frame.argument(Argument.WORKERS), tuning)
 
-    def words(variant: Variant) -> tuple[Value, ...]:
-        function = functions[variant.name]
-        return code.index(function.handle), *scheduler.choose(variant, function.blocks_per_worker)
+    def words(flavour: Flavour) -> tuple[Value, ...]:
+        function = functions[flavour.name]
+        return code.index(function.handle), *scheduler.choose(flavour, function.blocks_per_worker)
 
-    *preferred, general = variants(fused, frame.layout)
+    *preferred, general = flavours(fused, frame.layout)
     handle, *fields = chosen = [Variable(word) for word in words(general)]
-    for variant in preferred:
-        with code.when(scheduler.fits_vector_columns(variant.lanes)):
-            for variable, word in zip(chosen, words(variant), strict=True):
+    for flavour in preferred:
+        with code.when(scheduler.fits_vector_columns(flavour.lanes)):
+            for variable, word in zip(chosen, words(flavour), strict=True):
                 variable.value = word
     return handle.value, Schedule(*(field.value for field in fields))
 
 
-def generate_launcher(
+def generate_entry(
     fused: Fused,
     layout: Layout,
     driver: DriverCalls,
@@ -62,7 +62,7 @@ def generate_launcher(
 ) -> ir.Module:
     """It returns the driver's first error. It keeps no state, and waits for nothing."""
     code = entry_function(ir.Module())
-    buffers, arguments, stream = code.parameters
+    buffers, arguments, stream, _ = code.parameters
     order = fused.buffers + Workspace(fused).buffers
     frame = Frame.of_tables(code, layout, False, order, buffers, arguments)
     handle, schedule = _choose(fused, frame, functions, tuning)
@@ -80,11 +80,11 @@ def generate_launcher(
     status = Variable(code.call(code.index(driver.push_context), I32, code.index(driver.context)))
     with code.when(status.value.equals(0)):
         is_whole = schedule.parts.equals(1)
-        launches = is_whole.select(1, stage_count(fused))
-        with code.loop(0, launches) as stage, code.when(status.value.equals(0)):
-            values[len(words) - 1] = is_whole.select(EVERY_STAGE, stage)
+        launches = is_whole.select(1, phase_count(fused))
+        with code.loop(0, launches) as phase, code.when(status.value.equals(0)):
+            values[len(words) - 1] = is_whole.select(EVERY_PHASE, phase)
             launch = (handle, *sizes, stream, addresses, code.index(0))
-            status.value = code.call(frame.argument(Argument.LAUNCHER), I32, *launch)
+            status.value = code.call(code.index(driver.launch), I32, *launch)
         popped = code.call(code.index(driver.pop_context), I32, code.stack(I64))
         status.value = status.value.equals(0).select(popped, status.value)
     code.ret(status.value)

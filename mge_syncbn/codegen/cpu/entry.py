@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from mge_syncbn.codegen.abi import Argument, entry_function
+from mge_syncbn.codegen.abi import Status, entry_function
 from mge_syncbn.codegen.builder import I32, I64, PTR, VOID, Code, Pointer, Value, Variable
 from mge_syncbn.codegen.cpu import pages
 from mge_syncbn.codegen.cpu.schedule import Host, Schedule, choose_schedule, tile_edge
@@ -19,8 +19,6 @@ from mge_syncbn.ir.nodes import Node
 from mge_syncbn.ir.types import Extent, Layout
 from mge_syncbn.passes.fuse import Fused
 
-OUT_OF_MEMORY = 1
-
 
 class JobWord(IntEnum):
     """The 64-bit words that a call's threads share."""
@@ -28,19 +26,20 @@ class JobWord(IntEnum):
     BUFFERS = 0
     ARGUMENTS = 1
     SCRATCH = 2
-    STAGE = 3  # the stage to run, or EVERY_STAGE
-    PARTS = 4  # tasks per tile in that stage
-    BACKWARDS = 5
-    THREADS = 6  # that share that stage
-    SCHEDULE = 7
+    OPENMP = 3
+    ROUTINE = 4  # the routine to run, or EVERY_ROUTINE
+    PARTS = 5  # tasks per tile in that routine
+    BACKWARDS = 6
+    THREADS = 7  # that share that routine
+    SCHEDULE = 8
 
 
-EVERY_STAGE = -1
+EVERY_ROUTINE = -1
 COUNTER_WORDS = 8  # Scratch starts with each thread's count of claimed tasks, in a cache line.
 
 
 class OpenMp(NamedTuple):
-    """The functions whose addresses lie at `Argument.LAUNCHER`."""
+    """The functions whose addresses are the entry point's context."""
 
     parallel: Any
     thread_number: Any
@@ -49,8 +48,8 @@ class OpenMp(NamedTuple):
 OPENMP_SYMBOLS = OpenMp("GOMP_parallel", "omp_get_thread_num")
 
 
-def _openmp(frame: Frame) -> OpenMp:
-    table = frame.code.pointer(frame.argument(Argument.LAUNCHER), I64)
+def _openmp(job: Pointer) -> OpenMp:
+    table = job.code.pointer(job[JobWord.OPENMP], I64)
     return OpenMp(table[0], table[1])
 
 
@@ -60,8 +59,8 @@ def _compile_quickly(code: Code) -> None:
         code.function.attributes.add(attribute)
 
 
-class Program:
-    """Stages are the functions that a task goes through: arithmetic, sweep, arithmetic, ..."""
+class _Emitter:
+    """Routines are the functions that a task goes through: arithmetic, sweep, arithmetic, ..."""
 
     def __init__(self, fused: Fused, layout: Layout, host: Host) -> None:
         self.fused, self.layout, self.host = fused, layout, host
@@ -70,16 +69,16 @@ class Program:
         self.paged = [b for b in tensors if b in fused.graph.outputs and host.huge_pages]
         # A register's worth of the widest tensor. Halves then fill two registers of float32.
         self.lanes = host.vector_bytes // max((b.dtype.bytes for b in tensors), default=4)
-        self.stages: dict[str, bool] = {}  # each stage's name, and whether it is a sweep
+        self.routines: dict[str, bool] = {}  # each routine's name, and whether it is a sweep
         for index, phase in enumerate(fused.phases):
             if phase.stores or phase.sweep.operands:
                 arithmetic = functools.partial(Task.emit_channel_arithmetic, phase=phase)
-                self._stage(f"channels{index}", False, arithmetic)
+                self._routine(f"channels{index}", False, arithmetic)
             if phase.sweep:
                 sweep = functools.partial(
                     emit_sweep, sweep=phase.sweep, lanes=self.lanes, host=host
                 )
-                self._stage(f"sweep{index}", True, sweep)
+                self._routine(f"sweep{index}", True, sweep)
         self._worker()
         self._entry(self._team_member())
 
@@ -98,13 +97,13 @@ class Program:
     def _block_words(self, schedule: Schedule) -> Value:
         return (schedule.parts * len(self.fused.sums) + operand_rows(self.fused)) * schedule.pitch
 
-    def _stage(self, name: str, is_sweep: bool, emit: Callable[[Task], None]) -> None:
+    def _routine(self, name: str, is_sweep: bool, emit: Callable[[Task], None]) -> None:
         code = Code(self.module, name, VOID, PTR, PTR, I64, I64, I64)
         code.function.attributes.add("noinline")
         job, *share = code.parameters
         emit(Task(self.fused, *self._open(code, job), *share))
         code.ret()
-        self.stages[name] = is_sweep
+        self.routines[name] = is_sweep
 
     def _worker(self) -> None:
         """A thread starts on its own tasks, whose data it may still have in cache from an earlier
@@ -113,9 +112,9 @@ class Program:
         _compile_quickly(code)
         job, thread = code.parameters
         frame, schedule = self._open(code, job)
-        stage, threads = job[JobWord.STAGE], job[JobWord.THREADS]
+        routine, threads = job[JobWord.ROUTINE], job[JobWord.THREADS]
         tasks = schedule.tiles * job[JobWord.PARTS]
-        with code.when(stage.equals(EVERY_STAGE) & (threads > 1)):
+        with code.when(routine.equals(EVERY_ROUTINE) & (threads > 1)):
             pages.touch(frame, self.paged, thread, threads)
         scratch = code.pointer(job[JobWord.SCRATCH], I64)
         blocks = scratch + schedule.threads * COUNTER_WORDS
@@ -129,11 +128,11 @@ class Program:
                     end - 1 - claimed.value, first + claimed.value
                 )
                 tile, part = task % schedule.tiles, task // schedule.tiles
-                slot = stage.equals(EVERY_STAGE).select(thread, tile)
+                slot = routine.equals(EVERY_ROUTINE).select(thread, tile)
                 block = blocks + slot * self._block_words(schedule)
                 edges = [tile_edge(frame, schedule, tile + k) for k in (0, 1)]
-                for index, name in enumerate(self.stages):
-                    with code.when(stage.equals(EVERY_STAGE) | stage.equals(index)):
+                for index, name in enumerate(self.routines):
+                    with code.when(routine.equals(EVERY_ROUTINE) | routine.equals(index)):
                         code.call(name, VOID, job, block, *edges, part)
                 claimed.value = counter.fetch_add(1)
         code.ret()
@@ -141,15 +140,14 @@ class Program:
     def _team_member(self) -> ir.Function:
         code = Code(self.module, "team_member", VOID, PTR)
         (job,) = code.parameters
-        frame, _ = self._open(code, job)
-        code.call("worker", VOID, job, code.call(_openmp(frame).thread_number, I32).to(I64))
+        code.call("worker", VOID, job, code.call(_openmp(job).thread_number, I32).to(I64))
         code.ret()
         return code.function
 
     def _entry(self, team_member: ir.Function) -> None:
         code = entry_function(self.module)
         _compile_quickly(code)
-        buffers, arguments, _ = code.parameters
+        buffers, arguments, _, openmp = code.parameters
         frame = self._frame(code, buffers, arguments)
         schedule = choose_schedule(frame, self.lanes, self.host.thread_work)
         is_whole = schedule.parts.equals(1)
@@ -157,33 +155,33 @@ class Program:
         words += schedule.threads * COUNTER_WORDS
         scratch = code.call("aligned_alloc", PTR, code.index(64), words * 8)
         with code.when(scratch.address().equals(0)):
-            code.ret(code.constant(I32, OUT_OF_MEMORY))
+            code.ret(code.constant(I32, Status.OUT_OF_MEMORY))
         pages.advise(frame, self.paged)
 
         job = code.stack(I64, JobWord.SCHEDULE + len(schedule))
-        for index, pointer in enumerate((buffers, arguments, scratch)):
+        for index, pointer in enumerate((buffers, arguments, scratch, openmp)):
             job[JobWord.BUFFERS + index] = pointer.address()
         for index, field in enumerate(schedule):
             job[JobWord.SCHEDULE + index] = field
 
-        def run(stage: int, parts: Value, threads: Value, is_backwards: bool = False) -> None:
-            job[JobWord.STAGE], job[JobWord.PARTS] = code.index(stage), parts
+        def run(routine: int, parts: Value, threads: Value, is_backwards: bool = False) -> None:
+            job[JobWord.ROUTINE], job[JobWord.PARTS] = code.index(routine), parts
             job[JobWord.BACKWARDS], job[JobWord.THREADS] = code.index(is_backwards), threads
             with code.loop(0, threads) as thread:
                 scratch[thread * COUNTER_WORDS] = code.index(0)
             with code.when(threads > 1):
                 team = (threads.to(I32), code.constant(I32, 0))
-                code.call(_openmp(frame).parallel, VOID, code.wrap(team_member), job, *team)
+                code.call(_openmp(job).parallel, VOID, code.wrap(team_member), job, *team)
             with code.when(threads <= 1):
                 code.call("worker", VOID, job, code.index(0))
 
         one = code.index(1)
         with code.when(is_whole):
-            run(EVERY_STAGE, one, schedule.threads)
+            run(EVERY_ROUTINE, one, schedule.threads)
         with code.when(~is_whole):
             # Every other sweep walks backwards, starting on what the one before left in cache.
             directions = itertools.cycle((False, True))
-            for index, is_sweep in enumerate(self.stages.values()):
+            for index, is_sweep in enumerate(self.routines.values()):
                 if is_sweep:
                     run(index, schedule.parts, schedule.threads, next(directions))
                 else:
@@ -192,8 +190,8 @@ class Program:
         no_sums: dict[Node, Value] = {}
         values = frame.channel_values(code.index(0), 1, no_sums.__getitem__)
         frame.store_small(self.fused.scalar_stores, code.index(0), values)
-        code.ret(code.constant(I32, 0))
+        code.ret(code.constant(I32, Status.DONE))
 
 
 def generate(fused: Fused, layout: Layout, host: Host) -> ir.Module:
-    return Program(fused, layout, host).module
+    return _Emitter(fused, layout, host).module

@@ -1,0 +1,55 @@
+"""Every private name of PyTorch's that the front end uses, and why nothing public will do."""
+
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad, profiler
+from torch.distributed import distributed_c10d
+
+# A kernel that is given addresses bypasses whatever watches PyTorch's ops. Only an op would learn
+# of a watcher in public, and going through one doubles the time of a small layer.
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+is_in_transform = torch._C._are_functorch_transforms_active
+
+
+def is_in_forward_mode() -> bool:
+    return bool(forward_ad._current_level >= 0)
+
+
+def is_profiling() -> bool:
+    """Naming a call for the profiler takes longer than a small layer, even with no profiler."""
+    return bool(profiler._is_profiler_enabled)
+
+
+def is_in_backward() -> bool:
+    """Checkpointing tells no layer that it is being run again, and autograd tells nobody this."""
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def is_batched_gradient(tensor: Tensor) -> bool:
+    """`is_grads_batched` hides an axis in what seems to be a plain tensor."""
+    return bool(torch._C._functorch.is_legacy_batchedtensor(tensor))
+
+
+def overwritable_base(view: Tensor) -> Tensor | None:
+    """The tensor that `view` views, itself if none, or None if autograd would refuse a write.
+
+    In public, autograd says so only after the write.
+    """
+    if view._base is None:
+        return view
+    creation = torch._C._autograd._get_creation_meta(view)
+    return view._base if creation == torch._C._autograd.CreationMeta.DEFAULT else None
+
+
+def live_groups() -> Iterable[Any]:
+    """Pickles and graphs can only name a process group, and no public call finds one."""
+    return distributed_c10d._world.pg_map
+
+
+def timeout_of(group: Any) -> timedelta:
+    """A group's timeout can be set, but not read."""
+    return group._get_backend(torch.device("cpu")).options._timeout

@@ -1,0 +1,42 @@
+"""The layer in PyTorch's own ops, for exported models and for transforms that need them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from mge_syncbn.frontends.torch.tensors import describe_all
+from mge_syncbn.layer import Options, buffers_for, check_tensors
+
+_ACTIVATIONS: dict[str, Callable[[Tensor, Any], Tensor]] = {
+    "identity": lambda z, _: z,
+    "relu": lambda z, _: F.relu(z),
+    "leaky_relu": F.leaky_relu,
+    "elu": F.elu,
+    "silu": lambda z, _: F.silu(z),
+    "relu6": lambda z, _: F.relu6(z),
+    "hardswish": lambda z, _: F.hardswish(z),
+    "gelu": lambda z, _: F.gelu(z),
+    "gelu_tanh": lambda z, _: F.gelu(z, approximate="tanh"),
+    "mish": lambda z, _: F.mish(z),
+}
+
+
+def normalize_with_stock_ops(tensors: Sequence[Any], options: Options) -> Tensor:
+    x, residual, *_, count = tensors
+    if not torch.jit.is_tracing():  # which makes sizes tensors
+        check_tensors(describe_all(tensors), options, is_synchronized=False)
+        buffers_for([None if tensor is None else tensor.dtype for tensor in tensors], options)
+    weight, bias, mean, var = (t if t is None or t.ndim == 1 else t.view(-1) for t in tensors[2:6])
+    momentum = options.momentum
+    if count is not None:
+        count.add_(1)
+        momentum = 1 / float(count) if momentum is None else momentum
+    if options.is_invertible and weight is not None:
+        weight = torch.where(weight < 0, -weight, weight) + options.eps
+    z = F.batch_norm(x, mean, var, weight, bias, options.training, momentum or 0.0, options.eps)
+    if residual is not None:
+        z = z + residual
+    return _ACTIVATIONS[str(options.activation)](z, options.activation_param)
