@@ -199,6 +199,71 @@ class RandomGraph:
         return (loss(step) - loss(-step)) / (2 * step)
 
 
+# Few enough that operands often cancel exactly, or meet a zero.
+ORDINARY = [0, 0, -0.0, 1, 1, 1, -1, 2, -2, 0.5, 3]
+EXTREME = [1e-8, 1e-30, -1e-30, 1e19, 1e30, -1e30, 1e37, 3e38, 2**24, np.inf, -np.inf, np.nan]
+
+
+class ExtremeGraph(RandomGraph):
+    """Nothing keeps its values bounded or away from poles, so it has a meaning only where
+    precision does not matter: see `evaluate_in`."""
+
+    def body(self, inputs, f, c):
+        rng = random.Random(self.seed)
+        shape, values = f(GetVarShape(), inputs[2]), list(zip(inputs, EXTENTS, strict=True))[::-1]
+
+        def pick():
+            if rng.random() < 0.2:
+                return c(float(np.float32(rng.choice([0, 1, -1, 1e-8, 1e-30, 1e30])))), SCALAR
+            return rng.choice(values)
+
+        for _ in range(self.steps):
+            last = values[-1] if rng.random() < 0.8 else rng.choice(values)
+            op = rng.choice([*"++--**/", "fma3", "fma4", "max", "**", "abs", "exp", "mean", "sum"])
+            if op in ("mean", "sum"):
+                mode = rng.choice([op, op, "sum_sqr"])
+                var = last[0] if last[1] == FULL else inputs[0]
+                values.append((f(Reduce(mode), var, shape), CHANNEL))
+            elif op == "**":
+                values.append((f(op, last[0], c(rng.choice([2, 3, -1, -2, 0]))), last[1]))
+            else:
+                count = {"abs": 0, "exp": 0, "fma3": 2, "fma4": 3}.get(op, 1)
+                operands, extents = zip(
+                    *rng.sample([last, *(pick() for _ in range(count))], count + 1), strict=True
+                )
+                values.append((f(op, *operands), max(extents)))
+        outputs = [var for var, _ in values[-2:]]
+        return (*outputs, f("/", c(1), outputs[-1])), (True,) * 3
+
+    def inputs(self, shape, dtype="float32", seed=0):
+        """Each channel is a case of its own. Half have the same value in every element."""
+        rng = np.random.default_rng([self.seed, seed])
+        arrays = []
+        for array in super().inputs(shape):
+            pools = (rng.choice(pool, array.shape) for pool in (EXTREME, ORDINARY))
+            array = np.where(rng.random(array.shape) < 0.25, *pools).astype("float32")
+            if array.shape == shape:
+                array[:, ::2] = array[
+                    (slice(1), slice(None, None, 2), *[slice(1)] * len(shape[2:]))
+                ]
+            arrays.append(array.astype(dtype))
+        return arrays
+
+    def evaluate_in(self, inputs, elements, small):
+        """Op by op, in the dtype `small`. Full-size ops round to `elements`."""
+
+        def f(op, *operands):
+            if op == GetVarShape():
+                return None
+            is_full = not isinstance(op, Reduce) and inputs[0].shape in map(np.shape, operands)
+            dtype = elements if is_full else small
+            operands = [a.astype(dtype).astype(small) for a in operands if a is not None]
+            return _meaning(op, *operands).astype(dtype)
+
+        with np.errstate(all="ignore"):
+            return self.body(inputs, f, lambda number: np.full(1, float(number)))[0]
+
+
 def random_graphs(most_steps=12, synchronized=False):
     seeds, steps = strategies.integers(0, 2**32), strategies.integers(1, most_steps)
     return strategies.builds(RandomGraph, seeds, steps, strategies.just(synchronized))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -11,42 +10,14 @@ from mge_syncbn.codegen.builder import Code, Value
 from mge_syncbn.codegen.conversions import LLVM_TYPES, convert
 from mge_syncbn.ir.interpreter import convert as round_to
 from mge_syncbn.ir.nodes import Node, walk
-from mge_syncbn.ir.ops import Kind
+from mge_syncbn.ir.ops import OPS, Kind
 from mge_syncbn.ir.types import DType
 from mge_syncbn.passes.fuse import Sweep
 
-INSTRUCTIONS: dict[str, Callable[..., Value]] = {
-    "broadcast": lambda a: a,
-    "neg": operator.neg,
-    "abs": lambda a: a.intrinsic("fabs"),
-    "floor": lambda a: a.intrinsic("floor"),
-    "sqrt": lambda a: a.intrinsic("sqrt"),
-    "exp": elementary.exp,
-    "expm1": elementary.expm1,
-    "log": elementary.log,
-    "log1p": elementary.log1p,
-    "sigmoid": elementary.sigmoid,
-    "tanh": elementary.tanh,
-    "erf": elementary.erf,
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "div": operator.truediv,
-    "pow": elementary.power,
-    "max": lambda a, b: a.is_nan().select(a, (a > b).select(a, b)),
-    "min": lambda a, b: a.is_nan().select(a, (a < b).select(a, b)),
-    "gt": operator.gt,
-    "fma": Value.fma,
-    "select": Value.select,
-}
-
-# Rough instruction counts, where an op is more than one. Skeletons unroll only cheap bodies.
-COSTS = {"exp": 25, "expm1": 30, "sigmoid": 30, "log": 35, "log1p": 40, "pow": 80, "sum_ranks": 25}
-COSTS |= {"tanh": 30, "erf": 40}
-
 
 def cost(nodes: Iterable[Node]) -> int:
-    return sum(COSTS.get(node.op, 1) for node in nodes)
+    """A rough count of instructions. Skeletons unroll only cheap bodies."""
+    return sum(OPS[node.op].cost for node in nodes)
 
 
 def sweep_cost(sweep: Sweep) -> int:
@@ -90,7 +61,13 @@ class Expressions:
         operands: Sequence[Value] = [self._values[arg] for arg in node.args]
         if node.op == "cast":
             return convert(operands[0], node.args[0].dtype, node.dtype, self.native_half)
-        return INSTRUCTIONS[node.op](*operands)
+        code = OPS[node.op].code
+        assert code is not None
+        if callable(code):
+            return code(*operands)
+        if hasattr(elementary, code):
+            return getattr(elementary, code)(*operands)
+        return operands[0].intrinsic(code, *operands[1:])
 
     def _constant(self, node: Node) -> Value:
         held = DType.FLOAT32 if node.dtype.bytes == 2 else node.dtype

@@ -14,6 +14,18 @@ Recovery = tuple[tuple[Node, Node], ...]
 
 
 @dataclass(frozen=True)
+class CustomGradient:
+    """The `gradients` of some `inputs`, written in terms of stand-ins for the outputs' cotangents.
+
+    It takes the place of autodiff for stored values that `custom_gradient` nodes mark.
+    """
+
+    inputs: tuple[Node, ...]
+    cotangents: tuple[Node, ...]
+    gradients: tuple[Node, ...]
+
+
+@dataclass(frozen=True)
 class Store:
     place: Place
     value: Node

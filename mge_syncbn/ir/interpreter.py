@@ -93,6 +93,9 @@ def interpret(
                 rows = np.moveaxis(operands[0], 1, 0).reshape(channels, size)
                 column = rows[:, int(node.attr * size)] if size else np.zeros(channels)
                 return column.reshape(shapes[Extent.CHANNEL])
+            case "typical":
+                mean = operands[0].sum(reduced_axes, keepdims=True) / size
+                return np.where(np.isfinite(mean), mean, 0)
             case "all_reduce":
                 return all_reduce(operands[0])
             case "sum_ranks":

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 from weakref import WeakValueDictionary
 
-from mge_syncbn.ir.ops import OPS, Kind
+from mge_syncbn.ir.ops import COMPARISONS, OPS, Kind
 from mge_syncbn.ir.types import Buffer, DType, Extent, Place
 
 
@@ -35,6 +35,12 @@ class Node:
 
     def with_args(self, args: Iterable[Node]) -> Node:
         return make(self.op, *args, attr=self.attr) if self.args else self
+
+    def apply(self, op: str) -> Node:
+        return make(op, self)
+
+    def select(self, if_true: Operand, if_false: Operand) -> Node:
+        return make("select", self, if_true, if_false)
 
     def __repr__(self) -> str:
         return f"<{self.op}: {self.dtype}[{self.extent!s}]>"
@@ -81,6 +87,12 @@ class Node:
     def __lt__(self, other: Operand) -> Node:
         return make("gt", other, self)
 
+    def __le__(self, other: Operand) -> Node:
+        return make("leq", self, other)
+
+    def __ge__(self, other: Operand) -> Node:
+        return make("leq", other, self)
+
 
 Operand = Node | float
 
@@ -111,7 +123,7 @@ def _infer(op: str, args: tuple[Node, ...], attr: Any) -> tuple[Extent, DType]:
     if op == "broadcast":
         return max(extent, attr), dtype
     if kind is Kind.ELEMENTWISE:
-        return extent, DType.BOOL if op == "gt" else dtype
+        return extent, DType.BOOL if op in COMPARISONS else dtype
     if (kind is Kind.COLLECTIVE) == (extent is Extent.FULL):
         raise GraphError(f"{op} cannot take a {extent!s} value")
     if kind is Kind.COLLECTIVE:
@@ -169,13 +181,8 @@ def unless_empty(total: Node) -> Node:
     return select(SIZE > 0, total, 0)
 
 
-def channel_sum(value: Node) -> Node:
-    """The sum over a channel's elements, to which a smaller value is first broadcast."""
-    return make("sum", value) if value.is_full else unless_empty(value * SIZE)
-
-
 def select(condition: Node, if_true: Operand, if_false: Operand) -> Node:
-    return make("select", condition, if_true, if_false)
+    return condition.select(if_true, if_false)
 
 
 def maximum(a: Operand, b: Operand) -> Node:
@@ -192,6 +199,10 @@ def stop_gradient(value: Node) -> Node:
 
 def is_finite(value: Node) -> Node:
     return abs(value) < float("inf")
+
+
+def finite_or_zero(value: Node) -> Node:
+    return select(is_finite(value), value, 0)
 
 
 def walk(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda node: False) -> list[Node]:

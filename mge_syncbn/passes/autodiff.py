@@ -1,4 +1,4 @@
-"""Reverse-mode differentiation of float64 graphs.
+"""Reverse-mode differentiation of float64 graphs. Each op's rule is in the op table.
 
 A cotangent may have a smaller extent than its node, and then stands for its broadcast. The
 cotangent of a scalar is kept as one share per channel, because no op sums across channels; the
@@ -6,73 +6,55 @@ caller adds the shares up.
 """
 
 import functools
-import math
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 
+from mge_syncbn.ir.graph import CustomGradient
 from mge_syncbn.ir.nodes import (
     SIZE,
     Node,
+    broadcast,
     cast,
-    channel_sum,
+    const,
     make,
     maximum,
     runtime_scalar,
     select,
     stop_gradient,
+    substitute,
+    uncast,
     walk,
 )
+from mge_syncbn.ir.ops import OPS
 from mge_syncbn.ir.types import DType, Extent
+from mge_syncbn.passes.gradient_sums import sum_over_channel
 
-# Each rule takes the cotangent, the result and the operands, and gives a cotangent per operand.
-# At a tie, max and min follow their first operand.
-RULES: dict[str, Callable[..., Sequence[Node | None]]] = {
-    "cast": lambda g, y, a: [g],
-    "broadcast": lambda g, y, a: [g],
-    "neg": lambda g, y, a: [-g],
-    "abs": lambda g, y, a: [select(a > 0, g, select(a < 0, -g, 0))],
-    "floor": lambda g, y, a: [g * 0],
-    "sqrt": lambda g, y, a: [g / (2 * y)],
-    "exp": lambda g, y, a: [g * y],
-    "expm1": lambda g, y, a: [g * (y + 1)],
-    "log": lambda g, y, a: [g / a],
-    "log1p": lambda g, y, a: [g / (1 + a)],
-    "sigmoid": lambda g, y, a: [g * (y * (1 - y))],
-    "tanh": lambda g, y, a: [g * ((1 - y) * (1 + y))],
-    "erf": lambda g, y, a: [g * (make("exp", -a * a) * (2 / math.sqrt(math.pi)))],
-    "add": lambda g, y, a, b: [g, g],
-    "sub": lambda g, y, a, b: [g, -g],
-    "mul": lambda g, y, a, b: [g * b, g * a],
-    "div": lambda g, y, a, b: [g / b, -(g * y) / b],
-    "pow": lambda g, y, a, b: [
-        g * select(abs(b) > 0, b * a ** (b - 1), 0),
-        g * select(abs(a) > 0, y * make("log", a), 0),
-    ],
-    "max": lambda g, y, a, b: [select(b > a, 0, g), select(b > a, g, 0)],
-    "min": lambda g, y, a, b: [select(b < a, 0, g), select(b < a, g, 0)],
-    "fma": lambda g, y, a, b, c: [g * b, g * a, g],
-    "select": lambda g, y, c, a, b: [None, select(c, g, 0), select(c, 0, g)],
-    "sum": lambda g, y, a: [g],
-    "sum_sqr": lambda g, y, a: [a * (2 * g)],
-    "all_reduce": lambda g, y, a: [make("all_reduce", g)],
-}
-# Any other op that lacks a rule is an error, not a zero.
-NO_GRADIENT = {"stop_gradient", "gt", "sample"}
+Seed = tuple[Node, Node]  # a value and its cotangent
+
+
+def _in_two_factors(value: Node, factor: Node) -> Node:
+    """`value * factor`, for a per-channel factor that float32 may be unable to hold."""
+    size, edge = abs(factor), 2.0**100
+    first = select(size < 1 / edge, 1 / edge, select(size > edge, edge, 1))
+    return (value * first) * (factor / first)
 
 
 def _contributions(node: Node, g: Node, forward: Container[Node]) -> Iterator[tuple[Node, Node]]:
     if node.op == "sum_sqr" and make("sum", *node.args) in forward:
         # In a variance, 2 g x nearly cancels against the cotangent of the plain sum. Splitting x
-        # at its mean moves that cancellation to the per-channel terms, which are float64.
+        # at its mean moves that cancellation to the per-channel terms, which are float64. There g
+        # goes with the inverse square of x, which takes twice the range that x does.
         (x,) = node.args
         centre = stop_gradient(make("sum", x) / maximum(SIZE, 1))
-        yield x, (x - centre) * (2 * g)
+        yield x, _in_two_factors(x - centre, 2 * g)
         yield x, centre * (2 * g)
         return
-    for arg, share in zip(node.args, RULES[node.op](g, node, *node.args), strict=True):
+    rule = OPS[node.op].gradient
+    assert rule is not None
+    for arg, share in zip(node.args, rule(g, node, *node.args), strict=True):
         if share is not None:
-            yield arg, channel_sum(share) if node.is_full and not arg.is_full else share
+            yield arg, sum_over_channel(share, forward) if node.is_full > arg.is_full else share
 
 
 def _total(terms: list[Node]) -> Node:
@@ -80,21 +62,41 @@ def _total(terms: list[Node]) -> Node:
     return functools.reduce(operator.add, sorted(terms, key=lambda term: term.extent))
 
 
-def gradients(seeds: Sequence[tuple[Node, Node]], sources: Collection[Node]) -> Mapping[Node, Node]:
-    """The cotangent of each source that the seeds, pairs of value and cotangent, depend on."""
+def _through_custom_gradients(seeds: Sequence[Seed]) -> Iterator[Seed]:
+    """The seeds, with those of a custom gradient's outputs turned into seeds of its inputs."""
+    given: defaultdict[CustomGradient, defaultdict[int, list[Node]]]
+    given = defaultdict(lambda: defaultdict(list))
+    for value, cotangent in seeds:
+        if uncast(value).op == "custom_gradient":
+            custom, index = uncast(value).attr
+            given[custom][index].append(cast(cotangent, DType.FLOAT64))
+        else:
+            yield value, cast(cotangent, DType.FLOAT64)
+    for custom, terms in given.items():
+        actual = {
+            stand_in: broadcast(_total(terms[index] or [const(0)]), stand_in.extent)
+            for index, stand_in in enumerate(custom.cotangents)
+        }
+        yield from zip(custom.inputs, substitute(custom.gradients, actual), strict=True)
+
+
+def gradients(seeds: Sequence[Seed], sources: Collection[Node]) -> Mapping[Node, Node]:
+    """The cotangent of each source that the seeds depend on."""
+    seeds = list(_through_custom_gradients(seeds))
     order = walk(value for value, _ in seeds)
-    active = set(sources)
+    forward, active = set(order), set(sources)
     for node in order:
-        if node.op not in NO_GRADIENT and node.dtype.is_float and active.intersection(node.args):
+        if OPS[node.op].gradient and node.dtype.is_float and active.intersection(node.args):
             active.add(node)
 
     terms: defaultdict[Node, list[Node]] = defaultdict(list)
-    for value, cotangent in seeds:
-        share = cast(cotangent, DType.FLOAT64)
-        is_scalar = value.extent is Extent.SCALAR
-        terms[value].append(share / runtime_scalar("dim", 1) if is_scalar else share)
+    for value, share in seeds:
+        if share.is_full > value.is_full:
+            share = sum_over_channel(share, forward)
+        elif value.extent is share.extent is Extent.SCALAR:
+            share /= runtime_scalar("dim", 1)
+        terms[value].append(share)
 
-    forward = set(order)
     for node in reversed(order):
         if node in active and node in terms and node.args:
             for arg, share in _contributions(node, _total(terms[node]), forward):

@@ -96,15 +96,17 @@ def _rereads(value: Node, written: Sequence[Store]) -> dict[Node, Node]:
     return chosen
 
 
-def _reuse_outputs(graph: Graph, times: Mapping[Node, Time]) -> dict[Store, Node]:
+def _reuse_outputs(graph: Graph, times: Mapping[Node, Time], is_forward: bool) -> dict[Store, Node]:
     """Each store's value, earliest first, reading earlier outputs where that saves passes."""
     full_stores = [store for store in graph.stores if store.value.is_full]
     # Reading a rounded value back must cost no more digits than the other tensors have.
+    # Only a gradient may come back from 16 bits, as it would between unfused ops.
     dtypes = {b.dtype for b in graph.inputs + graph.outputs if b.extent is Extent.FULL}
     precise = [
         store
         for store in full_stores
         if store.value.dtype.is_float
+        and (store.value.dtype.bytes > 2 or not is_forward)
         and all(other.bytes < store.value.dtype.bytes for other in dtypes - {store.value.dtype})
     ]
     untouched = {node: node for node in graph.nodes if not node.is_full}
@@ -123,15 +125,15 @@ def _segment(name: str, stores: list[Store], available: Mapping[Node, Node]) -> 
     return Graph(name, inputs, tuple(placed))
 
 
-def partition(graph: Graph, prefix: str, saves_last: bool = True) -> Plan:
+def partition(graph: Graph, prefix: str, is_forward: bool = True) -> Plan:
     """Plan `graph`. The names of the packs that the plan adds start with `prefix`.
 
-    Only a derivative could use the last segment's pack, so without `saves_last` there is none.
+    Only a derivative could use the last segment's pack, so only a forward pass saves it.
     """
     times = earliest_times(graph.values)
     last = max(time.segment for time in times.values())
     costly = [node for node in graph.nodes if node.kind not in (Kind.LEAF, Kind.ELEMENTWISE)]
-    values = _reuse_outputs(graph, times)
+    values = _reuse_outputs(graph, times, is_forward)
     steps: list[Graph | Exchange] = []
     saved: dict[Node, Node] = {}
     received: dict[Node, Node] = {}
@@ -143,7 +145,7 @@ def partition(graph: Graph, prefix: str, saves_last: bool = True) -> Plan:
             for store, value in values.items()
             if index == (times[store.value].segment if value.is_full else last)
         ]
-        own = [n for n in costly if times[n].segment == index and (index < last or saves_last)]
+        own = [n for n in costly if times[n].segment == index and (index < last or is_forward)]
         state = _pack(f"{prefix}_state{index}", own)
         name, available = f"{graph.name}.{index}", saved | received
         if index == last:

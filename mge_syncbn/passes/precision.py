@@ -1,15 +1,21 @@
 """Choose the precision of a segment's arithmetic.
 
 Graphs are written in float64. Per-channel arithmetic stays there, as it costs next to nothing.
-Per-element arithmetic drops to float32 unless a float64 tensor takes part, with care in the two
-places where that would cancel digits: subtracting a mean, and summing squares.
+Per-element arithmetic drops to float32 unless a float64 tensor or an integer takes part, with care
+in the two places where that would cancel digits: subtracting a mean, and summing squares.
 """
+
+import functools
+from collections import Counter
+from collections.abc import Sequence
 
 from mge_syncbn.ir.graph import Graph
 from mge_syncbn.ir.nodes import (
     SIZE,
     Node,
     cast,
+    const,
+    finite_or_zero,
     is_finite,
     make,
     maximum,
@@ -18,26 +24,31 @@ from mge_syncbn.ir.nodes import (
     select,
     uncast,
 )
-from mge_syncbn.ir.ops import SAMPLE_POSITIONS, Kind
-from mge_syncbn.ir.types import DType, Extent
+from mge_syncbn.ir.ops import IN_RUNS, SAMPLE_POSITIONS, Kind
+from mge_syncbn.ir.types import DType
 from mge_syncbn.passes.rewrite import rewrite
 from mge_syncbn.passes.simplify import RULES, fold_constants, skip_exact_casts
 
 WIDE, NARROW = DType.FLOAT64, DType.FLOAT32
 
+# Where a sample is above HUGE, elements are scaled by SHRINK. Float32 then holds the square of
+# that sample, and a run of the squares of the largest numbers.
+HUGE, SHRINK = 2.0**24, 2.0**-72
+
 
 def _fits_narrow(node: Node) -> bool:
-    return node.op == "const" or uncast(node).dtype.bytes <= NARROW.bytes
+    source = uncast(node)
+    return node.op == "const" or (source.dtype.is_float and source.dtype.bytes <= NARROW.bytes)
 
 
-def _finite_or_zero(value: Node) -> Node:
-    return select(is_finite(value), value, 0)
+def _samples(tensor: Node) -> list[Node]:
+    return [make("sample", tensor, attr=position) for position in SAMPLE_POSITIONS]
 
 
 def pivot(tensor: Node) -> Node:
     """The median of three elements of each channel. One outlier cannot move it."""
-    a, b, c = (make("sample", tensor, attr=position) for position in SAMPLE_POSITIONS)
-    return _finite_or_zero(maximum(minimum(a, b), minimum(maximum(a, b), c)))
+    a, b, c = _samples(tensor)
+    return finite_or_zero(maximum(minimum(a, b), minimum(maximum(a, b), c)))
 
 
 def _moments(value: Node, lanes: DType) -> tuple[Node, Node]:
@@ -49,44 +60,89 @@ def _moments(value: Node, lanes: DType) -> tuple[Node, Node]:
     # About a pivot a constant channel sums to exactly zero, and float32 is plenty for halves.
     exact = cast(source, lanes if source.dtype.bytes < NARROW.bytes else WIDE)
     origin = pivot(exact)
-    offset = exact - origin
-    first, second = make("sum", offset), make("sum", offset * offset)
+    if source.dtype is DType.BFLOAT16 and lanes is NARROW:
+        largest = functools.reduce(maximum, map(abs, _samples(exact)))
+        scale = select(largest > HUGE, const(SHRINK, NARROW), 1)
+        offset, unit = make("fma", exact, scale, -origin * scale), 1 / cast(scale, WIDE)
+        first, second = make("sum", offset) * unit, make("sum", offset * offset) * (unit * unit)
+    else:
+        offset = exact - origin
+        first, second = make("sum", offset), make("sum", offset * offset)
     origin = cast(origin, WIDE)
     total = first + SIZE * origin
     return total, select(is_finite(second), second + origin * (first + total), second)
 
 
-def _narrow(node: Node, args: list[Node]) -> Node:
-    """A full-size elementwise `node` in float32, given its already converted operands."""
-    if node.op == "cast":
-        return cast(args[0], NARROW if node.dtype is WIDE else node.dtype)
-    if node.op in ("add", "sub"):
+def _harmless(remainder: Node) -> Node:
+    """Adding it turns no infinity into NaN, and no -0 into +0."""
+    return -select(is_finite(rounded(remainder, NARROW)), 0 - remainder, 0)
+
+
+class Narrowing:
+    """A segment's full-size elementwise nodes in float32."""
+
+    def __init__(self, segment: Graph) -> None:
+        self._uses = Counter([*segment.values, *(arg for n in segment.nodes for arg in n.args)])
+        # Nodes that equal `exact * factor + rest`: an input less a float32, then per-channel terms.
+        self._centred: dict[Node, tuple[Node, Node | None, Node]] = {}
+
+    def __call__(self, node: Node, args: Sequence[Node]) -> Node:
+        """`args` are the operands, already converted."""
+        if node.op == "cast":
+            return cast(args[0], NARROW if node.dtype is WIDE else node.dtype)
+        if (
+            node.op in ("add", "sub", "mul")
+            and (centred := self._centre(node.op, args)) is not None
+        ):
+            return centred
+        narrow = [cast(arg, NARROW) if arg.dtype is WIDE else arg for arg in args]
+        # A product is left unrounded only where it cannot be cancelling against a rounded twin.
+        if node.op == "add" and [arg.op for arg in args].count("mul") == 1:
+            k = int(args[1].op == "mul")
+            if args[k].is_full and self._uses[node.args[k]] == 1:
+                return make("fma", *args[k].args, narrow[1 - k])
+        return node.with_args(narrow)
+
+    def _centre(self, op: str, args: Sequence[Node]) -> Node | None:
         data, small = sorted(args, key=lambda arg: not arg.is_full)
-        if uncast(data).op == "load" and not small.is_full and not _fits_narrow(small):
+        if small.is_full:
+            return None
+        if op != "mul" and uncast(data).op == "load" and not _fits_narrow(small):
             # x - mean: the leading digits cancel exactly, then the remainder is applied.
-            high, low = cast(small, NARROW), _finite_or_zero(small - rounded(small, NARROW))
-            if args[0] is data:
-                return make(node.op, make(node.op, data, high), cast(low, NARROW))
-            return make(node.op, high, data) + cast(low, NARROW)
-    return node.with_args(cast(arg, NARROW) if arg.dtype is WIDE else arg for arg in args)
+            high, low = cast(small, NARROW), small - rounded(small, NARROW)
+            exact = make(op, *(high if arg is small else data for arg in args))
+            is_subtracted = op == "sub" and args[1] is small
+            return self._affine(exact, None, _harmless(-low if is_subtracted else low))
+        # No float32 lies nearer the mean than `high`, so the remainder is never larger than
+        # x - mean. It can therefore join the bias, at no cost in accuracy.
+        match op, self._centred.get(data):
+            case "mul", (exact, None, low):
+                return self._affine(exact, cast(small, NARROW), _harmless(low * small))
+            case "add", (exact, Node() as factor, rest):
+                return make("fma", exact, factor, cast(rest + small, NARROW))
+        return None
+
+    def _affine(self, exact: Node, factor: Node | None, rest: Node) -> Node:
+        addend = cast(rest, NARROW)
+        node = exact + addend if factor is None else make("fma", exact, factor, addend)
+        self._centred[node] = exact, factor, rest
+        return node
 
 
-def drop_stop_gradient(node: Node) -> Node | None:
-    return node.args[0] if node.op == "stop_gradient" else None
+def drop_gradient_marks(node: Node) -> Node | None:
+    return node.args[0] if node.op in ("stop_gradient", "custom_gradient") else None
 
 
-def fuse_multiply_add(node: Node) -> Node | None:
-    if node.op == "add" and node.is_full:
-        for product, addend in (node.args, node.args[::-1]):
-            if product.op == "mul" and product.is_full:
-                return make("fma", *product.args, addend)
-    return None
+def _lanes(segment: Graph) -> DType:
+    elements = [node for node in segment.nodes if node.is_full]
+    tensors = [node for node in elements if node.op == "load" or node in segment.values]
+    has_integers = any(node.dtype in (DType.INT32, DType.INT64) for node in elements)
+    return WIDE if has_integers or any(node.dtype is WIDE for node in tensors) else NARROW
 
 
 def assign_precision(segment: Graph) -> Graph:
-    segment = segment.with_values(rewrite(segment.values, (drop_stop_gradient, *RULES)))
-    tensors = [b for b in segment.inputs + segment.outputs if b.extent is Extent.FULL]
-    lanes = WIDE if any(buffer.dtype is WIDE for buffer in tensors) else NARROW
+    segment = segment.with_values(rewrite(segment.values, (drop_gradient_marks, *RULES)))
+    lanes, narrow = _lanes(segment), Narrowing(segment)
     squared = {node.args[0] for node in segment.nodes if node.op == "sum_sqr"}
 
     new: dict[Node, Node] = {}
@@ -94,11 +150,14 @@ def assign_precision(segment: Graph) -> Graph:
         args = [new[arg] for arg in node.args]
         if node.kind is Kind.REDUCTION and node.args[0] in squared:
             new[node] = _moments(args[0], lanes)[node.op == "sum_sqr"]
+        elif node.kind is Kind.REDUCTION:
+            new[node] = make("sum", args[0] if node.attr == IN_RUNS else cast(args[0], WIDE))
         elif node.is_full and args and lanes is NARROW:
-            new[node] = _narrow(node, args)
+            new[node] = narrow(node, args)
         elif node.kind is Kind.SAMPLE:
-            new[node] = cast(node.with_args(args), node.dtype)
+            sampled = pivot(*args) if node.op == "typical" else node.with_args(args)
+            new[node] = cast(sampled, node.dtype)
         else:
             new[node] = node.with_args(args)
-    cleanup = (fold_constants, skip_exact_casts, fuse_multiply_add)
+    cleanup = (fold_constants, skip_exact_casts)
     return segment.with_values(rewrite((new[value] for value in segment.values), cleanup))

@@ -1,32 +1,34 @@
-"""Algebraic rewrites. None of them turns a NaN into a number, so `x * 0` and `x - x` stay."""
+"""Algebraic rewrites. They are exact, but for the rounding of powers.
+
+So `x * 0` and `x - x` stay, for NaN's sake, and nothing is reassociated.
+"""
 
 from mge_syncbn.ir.graph import Graph
 from mge_syncbn.ir.interpreter import apply_elementwise, convert
 from mge_syncbn.ir.nodes import (
+    SIZE,
     Node,
     broadcast,
     cast,
-    channel_sum,
     const,
     make,
     uncast,
     unless_empty,
 )
 from mge_syncbn.ir.ops import Kind
-from mge_syncbn.ir.types import DType
 from mge_syncbn.passes.rewrite import Rule, rewrite
 
 LARGEST_EXPANDED_POWER = 8
 
 
 def _equals(node: Node, value: float) -> bool:
-    return node.op == "const" and node.attr == value
+    return node is const(value, node.dtype)
 
 
 def fold_constants(node: Node) -> Node | None:
     if node.kind is not Kind.ELEMENTWISE or any(arg.op != "const" for arg in node.args):
         return None
-    if node.op == "broadcast":
+    if node.op in ("broadcast", "custom_gradient"):
         return None
     value = apply_elementwise(node, [convert(arg.attr, arg.dtype) for arg in node.args])
     return const(float(value), node.dtype)
@@ -34,7 +36,9 @@ def fold_constants(node: Node) -> Node | None:
 
 def drop_identities(node: Node) -> Node | None:
     match node.op, node.args:
-        case "add" | "sub", (a, b) if _equals(b, 0):
+        case "add", (a, b) if _equals(b, -0.0):  # adding +0 turns -0 into +0
+            return a
+        case "sub", (a, b) if _equals(b, 0):
             return a
         case "mul" | "div", (a, b) if _equals(b, 1):
             return a
@@ -80,10 +84,12 @@ def expand_constant_powers(node: Node) -> Node | None:
     base, power = node.args[0], node.args[1].attr
     if not (2 * power).is_integer() or abs(power) > LARGEST_EXPANDED_POWER:
         return None
-    if power > 1 and not power.is_integer():
+    if abs(power) > 1 and not power.is_integer():
         return None  # as sqrt(x) * x, its slope at zero would be 0 * inf
+    if power == -0.5:
+        return 1 / base**0.5
     if power < 0:
-        return 1 / base**-power
+        return (1 / base) ** -power  # no step on this way leaves the range before the result does
     if power == 0:
         return broadcast(const(1, node.dtype), node.extent)
     if power == 0.5:
@@ -94,8 +100,18 @@ def expand_constant_powers(node: Node) -> Node | None:
     return half * half if power % 2 == 0 else base ** (power - 1) * base
 
 
+def sum_broadcasts(node: Node) -> Node | None:
+    match node.op, node.args:
+        case "sum", (Node(op="broadcast", args=(small,)),):
+            return broadcast(unless_empty(small * SIZE), node.extent)
+    return None
+
+
 def merge_small_operands(node: Node) -> Node | None:
-    """`(x + p) - q` is `x + (p - q)`: once per channel, and in float64, not once per element."""
+    """`(x + p) - q` as `x + (p - q)`, which would lose a tiny guard `q`. It is not among `RULES`.
+
+    It suits a recovered input, whose mean `p` is added only to be taken off again.
+    """
     if node.op not in ("add", "sub") or not node.is_full:
         return None
     inner, q = node.args
@@ -107,23 +123,6 @@ def merge_small_operands(node: Node) -> Node | None:
     return x + make(node.op, p if inner.op == "add" else -p, q)
 
 
-def hoist_out_of_sums(node: Node) -> Node | None:
-    """Per-channel factors leave a sum. That exposes sums which are the same."""
-    if node.op != "sum" or node.args[0].dtype is not DType.FLOAT64:
-        return None
-    (term,) = node.args
-    outer = []
-    while term.op == "neg" or (term.op in ("mul", "div") and not term.args[1].is_full):
-        outer.append(term)
-        term = term.args[0]
-    if not outer and term.op != "broadcast":
-        return None
-    total = broadcast(channel_sum(term.args[0] if term.op == "broadcast" else term), node.extent)
-    for step in reversed(outer):
-        total = make(step.op, total, *step.args[1:])
-    return unless_empty(total) if any(step.op != "neg" for step in outer) else total
-
-
 RULES: tuple[Rule, ...] = (
     fold_constants,
     order_operands,
@@ -131,8 +130,7 @@ RULES: tuple[Rule, ...] = (
     absorb_negation,
     skip_exact_casts,
     expand_constant_powers,
-    merge_small_operands,
-    hoist_out_of_sums,
+    sum_broadcasts,
 )
 
 

@@ -13,7 +13,7 @@ from mge_syncbn.ir.types import Buffer, Extent, Layout, Place
 from mge_syncbn.passes.autodiff import gradients
 from mge_syncbn.passes.partition import Exchange, partition
 from mge_syncbn.passes.rewrite import rewrite
-from mge_syncbn.passes.simplify import RULES, simplify
+from mge_syncbn.passes.simplify import RULES, merge_small_operands, simplify
 from mge_syncbn.runtime.budget import check_budget
 from mge_syncbn.runtime.kernel import Device
 from mge_syncbn.runtime.program import Call, Program, forms_of
@@ -133,6 +133,7 @@ class Operation:
         values, known = rewrite(found.values(), RULES), self._known_afterwards()
         if self._recovery:
             values, known = substitute(values, known | self._recovered(known)), {}
+            values = rewrite(values, (*RULES, merge_small_operands))
         stores = tuple(
             write(Buffer(prefix + b.name, b.dtype, max(b.extent, Extent.CHANNEL)), value, True)
             for b, value in zip((source.attr.buffer for source in found), values, strict=True)

@@ -6,7 +6,6 @@ from mge_syncbn.ir.graph import Graph, write
 from mge_syncbn.ir.nodes import make, maximum, read, select, stop_gradient
 from mge_syncbn.ir.ops import OPS, Kind
 from mge_syncbn.ir.types import Buffer, DType, Extent, Layout
-from mge_syncbn.passes.autodiff import NO_GRADIENT
 from mge_syncbn.runtime.operation import Operation
 from tests.calls import InterpretedCall, backward, full_derivative, operation_of
 from tests.random_graphs import random_graphs
@@ -79,8 +78,8 @@ def elementwise(build, extents=(Extent.FULL,)):
 @pytest.mark.parametrize(
     "op",
     sorted(
-        {op for op in OPS if OPS[op].kind is Kind.ELEMENTWISE}
-        - {"cast", "broadcast", "select", *NO_GRADIENT}
+        {op for op in OPS if OPS[op].kind is Kind.ELEMENTWISE and OPS[op].gradient}
+        - {"cast", "broadcast", "select"}
     ),
 )
 def test_each_rule(op):

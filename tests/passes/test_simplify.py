@@ -4,7 +4,7 @@ from hypothesis import given, strategies
 
 from mge_syncbn.ir.graph import Graph, write
 from mge_syncbn.ir.interpreter import interpret
-from mge_syncbn.ir.nodes import const, make, read, rounded, unless_empty
+from mge_syncbn.ir.nodes import const, make, read, rounded
 from mge_syncbn.ir.types import Buffer, DType, Extent
 from mge_syncbn.passes.rewrite import rewrite
 from mge_syncbn.passes.simplify import RULES, simplify
@@ -31,21 +31,23 @@ def test_meaning_is_kept_with_nan_and_on_empty_input(graph, batch, has_nan):
 @pytest.mark.parametrize(
     ("written", "simple"),
     [
-        (1 * (0 + x) / 1, x),
+        (1 * (x - 0) / 1, x),
         (x * (const(2) * 3), x * 6),
         (w - -1 * x, x + w),
         (x**2, x * x),
         (w**-0.5, 1 / make("sqrt", w)),
         (rounded(x, DType.FLOAT32), x),
-        (x * x - w + 2, x * x + (-w + 2)),
-        (make("sum", -(w * x)), unless_empty(-(make("sum", x) * w))),
+        (x**-2, (1 / x) * (1 / x)),
     ],
 )
 def test_rewrites(written, simple):
     assert rewrite([written], RULES) == [simple]
 
 
-@pytest.mark.parametrize("value", [x * 0, x - x, x / x, x - w + 2, rounded(x * x, DType.FLOAT16)])
+@pytest.mark.parametrize(
+    "value",
+    [x * 0, x + 0, x - x, x / x, x * x - w + 2, make("sum", x * w), rounded(x * x, DType.FLOAT16)],
+)
 def test_what_must_stay(value):
     assert rewrite([value], RULES) == [value]
 

@@ -120,6 +120,19 @@ class Lowering:
     def _dim(self, axis: int) -> Var:
         return self._cast(self._apply(builtin.GetVarShape(axis=axis), self.like), DType.FLOAT32)
 
+    def _size(self) -> Var:
+        size = self._dim(0)
+        for axis in range(2, self.site.ndim):
+            size = self._elementwise("mul", size, self._dim(axis))
+        return size
+
+    def _finite_mean(self, value: Var) -> Var:
+        mean = self._elementwise("true_div", self._channel_sum(value), self._size())
+        is_finite = self._elementwise(
+            "lt", self._elementwise("abs", mean), self._constant(math.inf)
+        )
+        return self._elementwise("switch_gt0", is_finite, mean)
+
     def _select(self, condition: Var, if_true: Var, if_false: Var) -> Var:
         opposite = self._elementwise("sub", self._constant(1), condition)
         halves = zip((condition, opposite), (if_true, if_false), strict=True)
@@ -158,13 +171,10 @@ class Lowering:
             case "dim":
                 return self._dim(node.attr)
             case "size":
-                size = self._dim(0)
-                for axis in range(2, self.site.ndim):
-                    size = self._elementwise("mul", size, self._dim(axis))
-                return size
+                return self._size()
             case "cast" if node.dtype not in FLOAT32:
                 return self._cast(self._cast(args[0], node.dtype), DType.FLOAT32)
-            case "cast" | "stop_gradient":
+            case "cast" | "stop_gradient" | "custom_gradient":
                 return args[0]
             case "broadcast" if node.is_full:
                 return self._apply(builtin.Broadcast(), *args, self._full_shape())
@@ -177,6 +187,8 @@ class Lowering:
                 return self._channel_sum(*args)
             case "sum_sqr":  # MegEngine's own refuses an empty axis
                 return self._channel_sum(self._elementwise("mul", *args, *args))
+            case "typical":
+                return self._finite_mean(*args)
             case "sum_ranks":
                 return self._sum_axis(args[0], 0)
             case "sqrt":
