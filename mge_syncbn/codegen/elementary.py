@@ -140,6 +140,13 @@ def log1p(x: Value) -> Value:
     return log(whole) + rounding.is_nan().select(0, rounding)
 
 
+def floor_divide(a: Value, b: Value) -> Value:
+    """Of integers. As in NumPy, a division by zero gives zero."""
+    dividend, divisor = (a < 0).select(-a, a), (b < 0).select(-b, b.at_least(1))
+    quotient = ((a ^ b) < 0).select(-dividend.ceil_div(divisor), dividend // divisor)
+    return b.equals(0).select(0, quotient)
+
+
 def power(base: Value, exponent: Value) -> Value:
     def is_whole(x: Value) -> Value:
         return x.intrinsic("floor").equals(x)

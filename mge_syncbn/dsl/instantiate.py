@@ -11,12 +11,16 @@ from mge_syncbn.dsl.dialect import (
     ELEMENTWISE,
     AllReduce,
     Constant,
+    Cotangent,
     GetVarShape,
     Input,
     Reduce,
     TypeCvt,
+    result_dtype,
 )
-from mge_syncbn.dsl.record import Record, Var, check_target, located
+from mge_syncbn.dsl.record import Record, Var, located
+from mge_syncbn.dsl.spelling import is_per_channel
+from mge_syncbn.ir.graph import CustomGradient
 from mge_syncbn.ir.nodes import (
     SIZE,
     GraphError,
@@ -24,14 +28,13 @@ from mge_syncbn.ir.nodes import (
     broadcast,
     const,
     make,
+    read,
     rounded,
     runtime_scalar,
 )
-from mge_syncbn.ir.types import DType, Extent
+from mge_syncbn.ir.types import Buffer, DType, Extent
 
 Shape = tuple[int | Node, ...]  # a size that varies between calls is a `dim` node
-
-FRACTIONAL = ("/", "**", "exp", "log1p")  # ops that make floats of integers
 
 
 class Typed(NamedTuple):
@@ -71,7 +74,7 @@ class Context:
         return total if self.is_synchronized else value
 
 
-def _result_dtype(operands: Sequence[Typed]) -> DType:
+def _leading_dtype(operands: Sequence[Typed]) -> DType:
     """Floats beat integers, tensors beat constants, larger extents beat smaller; then width."""
 
     def rank(operand: Typed) -> tuple[bool, bool, Extent, int]:
@@ -106,7 +109,8 @@ def _reduce(op: Reduce, operands: Sequence[Typed], context: Context) -> Typed:
         if target == context.shape_of(Extent.FULL):
             raise GraphError("Reduce needs a per-channel shape, not the full shape")
         sizes = tuple(context.channels if size is CHANNELS else size for size in target)
-        check_target(sizes)
+        if not is_per_channel(sizes):
+            raise GraphError(f"Reduce needs a per-channel shape such as (1, C, 1, 1), not {sizes}")
         raise GraphError(
             f"Reduce to {sizes} does not fit {context.ndim}-D input "
             f"with {context.channels} channels"
@@ -140,8 +144,32 @@ def _apply(op: object, operands: Sequence[Typed], context: Context) -> Typed:
         case AllReduce():
             return Typed(context.all_reduce(operands[0].node), operands[0].dtype)
     result = ELEMENTWISE[op, len(operands)](*(operand.node for operand in operands))
-    dtype = _result_dtype(operands)
-    return Typed(result, DType.FLOAT32 if op in FRACTIONAL and not dtype.is_float else dtype)
+    dtype = result_dtype(op, len(operands), _leading_dtype(operands))
+    # The cast lets a later pass compute with all of an int64's digits.
+    return Typed(rounded(result, dtype) if dtype is DType.INT64 else result, dtype)
+
+
+def _stand_in(index: int, output: Typed) -> Typed:
+    """For an output's cotangent, until autodiff puts the real one there."""
+    extent = output.value.extent if isinstance(output.value, Node) else Extent.SCALAR
+    return Typed(read(Buffer(f"cotangent{index}", DType.FLOAT64, extent)), output.dtype)
+
+
+def _with_custom_gradient(
+    outputs: Sequence[Typed], inputs: Sequence[Typed], gradients: Sequence[Typed | None]
+) -> list[Typed]:
+    given = {k: gradient.node for k, gradient in enumerate(gradients) if gradient}
+    custom = CustomGradient(
+        inputs=tuple(inputs[k].node for k in given),
+        cotangents=tuple(_stand_in(*pair).node for pair in enumerate(outputs)),
+        gradients=tuple(given.values()),
+    )
+    return [
+        Typed(make("custom_gradient", value, attr=(custom, k)), dtype)
+        if isinstance(value, Node)
+        else Typed(value, dtype)
+        for k, (value, dtype) in enumerate(outputs)
+    ]
 
 
 def instantiate(record: Record, inputs: Sequence[Typed], context: Context) -> list[Typed]:
@@ -150,6 +178,13 @@ def instantiate(record: Record, inputs: Sequence[Typed], context: Context) -> li
         with located(record.name, var.line):
             if isinstance(var.op, Input):
                 values[var] = inputs[var.op.index]
+            elif isinstance(var.op, Cotangent):
+                values[var] = _stand_in(var.op.index, values[record.outputs[var.op.index]])
             else:
                 values[var] = _apply(var.op, [values[arg] for arg in var.args], context)
-    return [values[output] for output in record.outputs]
+    outputs = [values[output] for output in record.outputs]
+    if record.gradients is None:
+        return outputs
+    with located(record.name, record.line):
+        gradients = [None if var is None else values[var] for var in record.gradients]
+        return _with_custom_gradient(outputs, inputs, gradients)

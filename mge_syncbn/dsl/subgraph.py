@@ -1,4 +1,4 @@
-"""`@subgraph`."""
+"""`@subgraph` and `@subgraph_fn`."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -38,10 +38,36 @@ class Subgraph:
         ]
 
 
-def subgraph(name: str, dtype: Any, device: Any, nr_inputs: int) -> Callable[[Body], Subgraph]:
+def subgraph(
+    name: str,
+    dtype: Any,
+    device: Any,
+    nr_inputs: int,
+    gopt_level: int | None = None,
+    jit_fusion: bool = False,
+    custom_grad: bool = False,
+) -> Callable[[Body], Subgraph]:
     """Decorate `body(inputs, f, c)`, which returns `(outputs, outputs_have_grad)`.
 
-    `dtype` is that of constants. As in MegEngine there is a `device`, but the op runs wherever
-    its tensors are.
+    With `custom_grad` the body yields its outputs, is sent their gradients, and yields a gradient
+    or None for each input. `dtype` is that of constants. MegEngine's other arguments change
+    nothing: the op runs wherever its tensors are, and is always fused.
     """
-    return lambda body: Subgraph(Record(str(name), dtype, nr_inputs, body))
+    return lambda body: Subgraph(Record(str(name), dtype, nr_inputs, body, bool(custom_grad)))
+
+
+def subgraph_fn(
+    name: str,
+    dtype: Any,
+    device: Any,
+    nr_inputs: int,
+    gopt_level: int | None = None,
+    jit_fusion: bool = False,
+    custom_grad: bool = False,
+    *,
+    interpret: bool = False,
+) -> Callable[[Body], Subgraph]:
+    """`subgraph` under MegEngine's rules for broadcasting, dtypes, NaN and slopes at ties."""
+    return lambda body: Subgraph(
+        Record(str(name), dtype, nr_inputs, body, bool(custom_grad), follows_megengine=True)
+    )

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 from weakref import WeakValueDictionary
 
-from mge_syncbn.ir.ops import COMPARISONS, OPS, Kind
+from mge_syncbn.ir.ops import COMPARISONS, ON_INTEGERS, OPS, Kind
 from mge_syncbn.ir.types import Buffer, DType, Extent, Place
 
 
@@ -117,7 +117,8 @@ def _infer(op: str, args: tuple[Node, ...], attr: Any) -> tuple[Extent, DType]:
     if op == "select" and args[0].dtype is not DType.BOOL:
         raise GraphError(f"select needs a condition, not {args[0].dtype}")
     dtypes = {arg.dtype for arg in args[op == "select" :]}
-    if dtypes not in ({DType.FLOAT32}, {DType.FLOAT64}):
+    is_integer = dtypes == {DType.INT64} and op in ON_INTEGERS
+    if dtypes not in ({DType.FLOAT32}, {DType.FLOAT64}) and not is_integer:
         raise GraphError(f"{op} needs float32 or float64 operands alike, not {args}")
     (dtype,) = dtypes
     if op == "broadcast":

@@ -104,6 +104,8 @@ COMPARISONS: dict[str, Op] = {
     "leq": _elementwise(2, np.less_equal, operator.le, None),
 }
 
+ON_INTEGERS = {"broadcast", "neg", "add", "sub", "mul", "floor_div", "select", *COMPARISONS}
+
 OPS: dict[str, Op] = {
     "load": Op(Kind.LEAF, 0),  # attr: a Place
     "const": Op(Kind.LEAF, 0),  # attr: the value
@@ -120,6 +122,7 @@ OPS: dict[str, Op] = {
     "sub": _elementwise(2, np.subtract, operator.sub, lambda g, y, a, b: [g, -g]),
     "mul": _elementwise(2, np.multiply, operator.mul, lambda g, y, a, b: [g * b, g * a]),
     "div": _elementwise(2, np.divide, operator.truediv, lambda g, y, a, b: [g / b, -(g * y) / b]),
+    "floor_div": _elementwise(2, np.floor_divide, "floor_divide", None, cost=25),  # for int64 only
     "pow": _elementwise(2, np.power, "power", _power_gradient, cost=80),
     "max": _extremum(np.maximum, operator.gt),
     "min": _extremum(np.minimum, operator.lt),

@@ -26,6 +26,7 @@ from mge_syncbn.ir.nodes import (
 )
 from mge_syncbn.ir.ops import IN_RUNS, SAMPLE_POSITIONS, Kind
 from mge_syncbn.ir.types import DType
+from mge_syncbn.passes.integers import compute_in_integers
 from mge_syncbn.passes.rewrite import rewrite
 from mge_syncbn.passes.simplify import RULES, fold_constants, skip_exact_casts
 
@@ -159,5 +160,5 @@ def assign_precision(segment: Graph) -> Graph:
             new[node] = cast(sampled, node.dtype)
         else:
             new[node] = node.with_args(args)
-    cleanup = (fold_constants, skip_exact_casts)
+    cleanup = (fold_constants, skip_exact_casts, compute_in_integers)
     return segment.with_values(rewrite((new[value] for value in segment.values), cleanup))

@@ -1,12 +1,11 @@
-"""MegEngine's own stage definitions compile as they are, once the op classes are ours."""
+"""MegEngine's own stage definitions compile as they are."""
 
-import contextlib
 import types
 
 import numpy as np
 import pytest
 
-from mge_syncbn import ops, subgraph
+from mge_syncbn import subgraph, subgraph_fn
 from tests import reference
 from tests.calls import layer_inputs
 from tests.reference import relative_error
@@ -14,30 +13,17 @@ from tests.reference import relative_error
 nn = pytest.importorskip("megengine.functional.nn")
 
 
-class Enough(Exception):
-    """The factory goes on to helpers that pack messages, which are outside the dialect."""
-
-
-def stock_stages(eps_mode, ndim, channels):
-    stages = []
-
-    def collect(*arguments):
-        if len(stages) == 4:
-            raise Enough
-        return lambda body: stages.append(subgraph(*arguments)(body))
-
-    ours = {name: getattr(ops, name) for name in ops.__all__} | {"subgraph": collect}
-    factory = types.FunctionType(nn._get_sync_bn_ops.__wrapped__.__code__, vars(nn) | ours)
-    with contextlib.suppress(Enough):
-        factory("cpu0", np.float32, eps_mode, ndim, channels)
-    return stages
+def stock_stages(eps_mode, ndim, channels, decorator=subgraph):
+    code = nn._get_sync_bn_ops.__wrapped__.__code__
+    factory = types.FunctionType(code, vars(nn) | {"subgraph": decorator})
+    return factory(nn.Tensor(0).device, np.float32, eps_mode, ndim, channels)
 
 
 @pytest.mark.parametrize(
     ("eps_mode", "shape"), [("additive", (4, 3, 5, 6)), ("max", (9, 3)), ("additive", (4, 1, 5))]
 )
 def test_they_compute_batch_norm(eps_mode, shape):
-    stage0, stage1, inference, update = stock_stages(eps_mode, len(shape), shape[1])
+    stage0, stage1, inference, update, *_ = stock_stages(eps_mode, len(shape), shape[1])
     assert [op.name for op in (stage0, stage1, inference)] == [
         f"SyncBnStage{suffix}" for suffix in ("0", "1", "1Inference")
     ]
@@ -55,3 +41,16 @@ def test_they_compute_batch_norm(eps_mode, shape):
 
     expected = reference.batch_norm(x, weight, bias, *running, training=False, **options)
     assert relative_error(inference(x, *running, 0.5, weight, bias)[0], expected.y) < 1e-5
+
+
+@pytest.mark.parametrize("decorator", [subgraph, subgraph_fn])
+@pytest.mark.parametrize("convert", [np.asarray, nn.Tensor])
+@pytest.mark.parametrize("shape", [(4, 3, 5, 6), (1, 3, 1, 1), (2, 1, 3, 1), (5, 3)])
+def test_they_pack_and_unpack_a_message(shape, convert, decorator):
+    stage0, *_, concat, split = stock_stages("max", len(shape), shape[1], decorator)
+    _, *sums = stage0(convert(layer_inputs(shape)[0][0]))
+    (message,) = concat(*sums)
+    assert message.shape == (1, 2 * shape[1] + 1) + (1,) * (len(shape) - 2)
+    assert np.array(message).ravel().tolist() == [v for part in sums for v in np.array(part).flat]
+    for unpacked, part in zip(split(message), sums, strict=True):
+        np.testing.assert_array_equal(np.array(unpacked), np.array(part), strict=True)

@@ -24,16 +24,17 @@ def assert_points_at(error, expression):
 @pytest.mark.parametrize(
     ("expression", "message"),
     [
-        (lambda f, c, x: f("tanh", x), "op 'tanh' with 1 operands"),
+        (lambda f, c, x: f("tan", x), "op 'tan' with 1 operands"),
         (lambda f, c, x: f("+", x), r"op '\+' with 1 operands"),
         (lambda f, c, x: f(AllReduce, x), "AllReduce.*not supported"),
         (lambda f, c, x: f([], x), r"op \[\]"),
         (lambda f, c, x: f("+", x, 1.5), "must come from inputs, f or c, but one is 1.5"),
         (lambda f, c, x: f("-", x, nr_out=2), "one result"),
-        (lambda f, c, x: f(Reduce("max"), x, x), "mode='max'.*not supported"),
-        (lambda f, c, x: f(Reduce("sum", axis=2), x), "axis=2.*not supported"),
-        (lambda f, c, x: f(Reduce("sum"), x, c((2, 3, 1), "int32")), "per-channel shape"),
-        (lambda f, c, x: f(Reduce("sum"), x, c(1)), "per-channel shape"),
+        (lambda f, c, x: f(Reduce("any"), x, x), "mode='any'.*not supported"),
+        (lambda f, c, x: f(Reduce("sum", axis=2), x, x), "axis=2.*not supported"),
+        (lambda f, c, x: x * (x == 0), "but one is False"),
+        (lambda f, c, x: x + np.ones(3), "but one is array"),
+        (lambda f, c, x: c(2**53 + 1, "int64"), "too many digits"),
         (lambda f, c, x: f(TypeCvt("complex64"), x), "complex64 is not supported"),
         (lambda f, c, x: f(GetVarShape("a"), x), "GetVarShape.*not supported"),
         (lambda f, c, x: c("1"), "not a number"),
@@ -58,6 +59,9 @@ def test_refused_when_built(expression, message):
         (lambda f, c, x: f("+", x, f(GetVarShape(), x)), "a shape is no operand"),
         (lambda f, c, x: f(GetVarShape(3), x), "out of range for a 3-D"),
         (lambda f, c, x: f(Reduce("sum"), x, x), "needs a shape"),
+        (lambda f, c, x: f(Reduce("sum"), x, c(1)), "must be an integer constant"),
+        (lambda f, c, x: f(Reduce("sum"), x, c((3, 3, 1), "int32")), "mismatch"),
+        (lambda f, c, x: f(Reduce("sum", axis=3), x), "out of range"),
         (lambda f, c, x: f(Reduce("sum"), x, f(GetVarShape(), x)), "not the full shape"),
         (lambda f, c, x: f(Reduce("sum"), x, c((1, 5, 1), "int32")), r"\(1, 5, 1\).*3 channels"),
         (lambda f, c, x: f(Reduce("sum"), x, c((1, 3), "int32")), r"\(1, 3\) does not fit 3-D"),
@@ -107,3 +111,45 @@ def test_a_long_subgraph_survives_deepcopy_and_pickle():
     op = build(negations)
     for twin in (copy.deepcopy(op), pickle.loads(pickle.dumps(op))):
         assert np.array_equal(twin(X)[0], -X)
+
+
+def test_a_record_that_0_1_0_pickled_still_runs():
+    op = build(lambda f, c, x: f("-", x))
+    for name in ("gradients", "follows_megengine", "is_one_graph", "text"):
+        delattr(op.record, name)
+    assert np.array_equal(pickle.loads(pickle.dumps(op))(X)[0], -X)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        lambda a, b: a * b + 1,
+        lambda a, b: 2 - abs(-a) / b - 0.5,
+        lambda a, b: np.float32(3) * a**2 // b + 7 // b + 2**a + 1 / b,
+        lambda a, b: (a > b) * a + (a <= 1) * b + (a >= b) * 2 + (a < 2) * b,
+    ],
+)
+def test_pythons_operators(expression):
+    a, b = np.float32([[1, 2], [3, -1]]), np.float32([[1, 4], [2, 8]])
+    op = subgraph("Mine", "float32", None, 2)(lambda xs, f, c: ([expression(*xs)], [True]))
+    np.testing.assert_allclose(op(a, b)[0], expression(a, b), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("yielded", "message"),
+    [
+        (lambda x: [], "its outputs"),
+        (lambda x: [x], "its outputs"),
+        (lambda x: [[None]], "but one is None"),
+        (lambda x: [[x]], "each input's gradient"),
+        (lambda x: [[x], [x, x]], "each input's gradient"),
+        (lambda x: [[x], [1]], "but one is 1"),
+    ],
+)
+def test_what_a_body_yields_is_checked(yielded, message):
+    def body(inputs, f, c):
+        for values in yielded(*inputs):  # noqa: UP028, as a list cannot be sent anything
+            yield values
+
+    with pytest.raises(GraphError, match=message):
+        subgraph("Mine", "float32", None, 1, custom_grad=True)(body)

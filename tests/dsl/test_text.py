@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mge_syncbn import GraphError, Subgraph, subgraph
+from mge_syncbn import GraphError, Subgraph, subgraph, subgraph_fn
 from mge_syncbn.dsl.record import Record
-from mge_syncbn.ops import AllReduce, GetVarShape, Reduce, TypeCvt, WhereGreater
+from mge_syncbn.ops import AllReduce, GetVarShape, Reduce, Subtensor, TypeCvt, WhereGreater
 from tests.random_graphs import random_graphs
 
 VERSION_1 = (
@@ -34,6 +34,24 @@ def test_version_1_keeps_its_meaning():
     assert (y.tolist(), y.dtype, channels.tolist()) == ([[-3, -4], [-1, -2]], "float16", [2])
 
 
+WITH_GRADIENT = (
+    '{"version":1,"name":"Mine","dtype":"float32","inputs":2,"steps":['
+    '["Constant",[],{"value":"1.0","dtype":"int32"}],'
+    '["Subtensor",[0,2],{"items":[[0,true,false,false,false]]}]],'
+    '"outputs":[3],"have_gradient":[true],'
+    '"backward":{"steps":[["*",[4,1]]],"gradients":[5,null]},"follows_megengine":true}'
+)
+
+
+def test_so_do_its_custom_gradients_and_rules():
+    @subgraph_fn("Mine", "float32", None, 2, custom_grad=True)
+    def op(inputs, f, c):
+        (g,) = yield (f(Subtensor([(0, 1, 0, 0, 0)]), inputs[0], c(1, "int32")),)
+        yield g * inputs[1], None
+
+    assert op.record.text == Record.parse(WITH_GRADIENT).text == WITH_GRADIENT
+
+
 @given(random_graphs(synchronized=True))
 def test_parsing_gives_the_same_text(graph):
     assert Record.parse(graph.op.record.text).text == graph.op.record.text
@@ -49,7 +67,7 @@ json_values = st.recursive(
 @settings(max_examples=300)
 @given(st.data(), json_values)
 def test_damaged_text_is_a_body_or_an_error(data, damage):
-    part = document = json.loads(VERSION_1)
+    part = document = json.loads(data.draw(st.sampled_from([VERSION_1, WITH_GRADIENT])))
     while isinstance(part, list | dict) and part and (part is document or data.draw(st.booleans())):
         keys = range(len(part)) if isinstance(part, list) else [*part, *{"steps"} & set(part)]
         holder, key = part, data.draw(st.sampled_from(keys))

@@ -100,6 +100,22 @@ def test_integers_stay_exact():
     assert total.tolist() == (x.astype("int32") + odd).tolist()
 
 
+@pytest.mark.parametrize(
+    "expression",
+    [
+        lambda a, b: a,
+        lambda a, b: -a + b * 3 - 1,
+        lambda a, b: (a + 1) // b + a // 7,
+        lambda a, b: abs(a) + (a > b) + (a <= b + 1) * 2,
+    ],
+)
+def test_int64_keeps_every_digit(expression):
+    a = np.int64([2**53 + 1, -(2**61) - 1, 2**60 + 1, -7, 2**60 + 1])
+    b = np.int64([3, 2**40 + 1, -(2**60), 2, 2**60])
+    assert run(lambda f, c, a, b: expression(a, b), a, b).tolist() == expression(a, b).tolist()
+    assert run(lambda f, c, a, b: f("max", b, a), a, b).tolist() == np.maximum(a, b).tolist()
+
+
 @both_layouts
 @pytest.mark.parametrize("dy_mean", [0, 100])
 @pytest.mark.parametrize("x_mean", [-1, 1000])
