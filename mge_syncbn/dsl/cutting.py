@@ -13,7 +13,6 @@ from mge_syncbn.dsl.dialect import (
     SUMS,
     AllReduce,
     Broadcast,
-    Constant,
     Cotangent,
     Elemwise,
     GetVarShape,
@@ -194,20 +193,13 @@ class Cutter:
         writer = Writer(self.record, self.known, members, view)
         writer.inputs = dict.fromkeys(inputs) | writer.inputs
         plain = writer.record(outputs)
-        # A trace would keep a size that is passed as a number. A reshape makes it refuse new ones.
-        is_pinned = any(self._is_a_size(var) for var in writer.inputs)
-        reads = [self._into(view, var, is_pinned) for var in writer.inputs]
+        reads = [self._into(view, var) for var in writer.inputs]
         if self.numbers.issuperset(reads):
             reads[0] = self._step("constant", self.known[next(iter(writer.inputs))].dtype, reads[0])
         first = self._step("subgraph", plain, *reads, results=len(outputs))
         return [self._out_of(view, first + k, self.known[v].shape) for k, v in enumerate(outputs)]
 
-    def _is_a_size(self, var: Var) -> bool:
-        if self.known[var].array is None or isinstance(var.op, Constant):
-            return False
-        return isinstance(var.op, GetVarShape) or any(map(self._is_a_size, var.args))
-
-    def _into(self, view: View, var: Var, is_pinned: bool) -> int:
+    def _into(self, view: View, var: Var) -> int:
         shape, _, array = self.known[var]
         if array is not None and array.size == 1:
             self.numbers.add(slot := self._step("number", array.item()))
@@ -219,7 +211,7 @@ class Cutter:
             return self._step("view", view.small if pattern(shape) else (1,), slot)
         if sorted(view.order) != list(view.order):
             slot = self._step("permute", view.order, self._step("view", view.shape, slot))
-        return self._step("reshape" if is_pinned else "view", view.full, slot)
+        return self._step("view", view.full, slot)
 
     def _out_of(self, view: View, slot: int, shape: Sizes) -> int:
         if view.is_full(shape) and sorted(view.order) != list(view.order):

@@ -4,10 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from mge_syncbn.dsl.dialect import (
-    AllReduce,
     Broadcast,
     Constant,
     Cotangent,
@@ -54,9 +51,8 @@ class View(NamedTuple):
         is_native = 2 <= len(shape) <= MAX_NDIM and shape[1] > 0
         if small is None:
             count = math.prod(shape)  # only per-channel tensors can be integers
-            return View(
-                shape, axes, (count,) if has_integers else shape if is_native else (count, 1)
-            )
+            full = (count,) if has_integers else shape if is_native else (count, 1)
+            return View(shape, axes, full)
         kept = [len(shape) - len(small) + k for k, size in enumerate(small) if size != 1]
         if is_native and kept == [1]:
             return View(shape, axes, shape)
@@ -164,11 +160,9 @@ class Writer:
     def _rounded(self, var: Var) -> Any:
         """Kernels keep more digits between ops than MegEngine does."""
         value = self._value(var)
-        return (
-            self.f(TypeCvt(self.known[var].dtype), value)
-            if self.source.follows_megengine
-            else value
-        )
+        if self.source.follows_megengine:
+            return self.f(TypeCvt(self.known[var].dtype), value)
+        return value
 
     def _input_like(self, shape: Sizes) -> Any:
         return next(
@@ -179,27 +173,23 @@ class Writer:
         f, c, known = self.f, self.c, self.known[var]
         match var.op:
             case Constant(number, dtype):
-                return c(
-                    np.asarray(known.array) if self.source.follows_megengine else number, dtype
-                )
+                return c(known.array if self.source.follows_megengine else number, dtype)
             case GetVarShape():
                 return f(var.op, self._input_like(self.view.shape))
             case Reduce() if var not in self.members:
                 return f(var.op, f(GetVarShape(), self._input_like(self.view.shape)))
             case TypeCvt(dtype) if not dtype.is_float:
                 return f(var.op, self._rounded(*var.args))
-            case AllReduce() | TypeCvt() | WhereGreater():
+            case TypeCvt() | WhereGreater():
                 return f(var.op, *map(self._value, var.args))
             case str():
                 return self._elementwise(var)
         x = self._value(var.args[0])
         if pattern(known.shape) == pattern(self.known[var.args[0]].shape):
-            return x * x if var.op == Reduce("sum_sqr", getattr(var.op, "axis", None)) else x
-        if isinstance(var.op, Broadcast):
-            return f(
-                TypeCvt(known.dtype),
-                f(WhereGreater(), c(1), c(0), x, self._input_like(known.shape)),
-            )
+            return x * x if isinstance(var.op, Reduce) and var.op.mode == "sum_sqr" else x
+        if isinstance(var.op, Broadcast):  # a choice has the extent of what is never chosen, too
+            chosen = f(WhereGreater(), c(1), c(0), x, self._input_like(known.shape))
+            return f(TypeCvt(known.dtype), chosen)
         return f(Reduce(var.op.mode), x, c(self.view.small, DType.INT32))
 
     def _elementwise(self, var: Var) -> Any:

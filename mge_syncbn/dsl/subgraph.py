@@ -1,6 +1,6 @@
 """`@subgraph` and `@subgraph_fn`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from mge_syncbn.dsl.instantiate import Context, Typed, instantiate
@@ -20,12 +20,15 @@ class Subgraph:
     def __repr__(self) -> str:
         return f"<subgraph {self.name!r} of {self.record.nr_inputs} inputs>"
 
-    def __call__(self, *inputs: Any, group: Any = None, backend: str = "auto") -> tuple[Any, ...]:
+    def __call__(self, *inputs: Any, group: Any = None, backend: str = "auto") -> Sequence[Any]:
         """Run on MegEngine tensors, PyTorch tensors or NumPy arrays; scalars may be numbers.
 
         `group` is the set of ranks that `AllReduce` spans: by default, all of them.
         """
-        return Subgraph.runner(self.record, inputs, group, backend)
+        outputs = Subgraph.runner(self.record, inputs, group, backend)
+        # MegEngine's is a list then, which `GradManager.backward` takes where it refuses a tuple.
+        is_list = self.record.follows_megengine and self.record.gradients is not None
+        return list(outputs) if is_list else outputs
 
     def inline(self, context: Context, *inputs: Node) -> list[Node]:
         """The outputs that are not shapes, as nodes."""

@@ -9,6 +9,8 @@ from mge_syncbn import GraphError, subgraph_fn
 from mge_syncbn.dsl.dialect import ELEMENTWISE
 from mge_syncbn.dsl.shapes import reduced_axes
 from mge_syncbn.dsl.spelling import SYNONYMS
+from mge_syncbn.ops import AllReduce
+from tests.thread_ranks import on_threads
 
 mge = pytest.importorskip("megengine")
 stock = pytest.importorskip("megengine.core.tensor.utils")
@@ -205,6 +207,13 @@ def test_custom_gradients():
     check(total, *normal((5, 2, 3)), custom_grad=True)
 
 
+def test_a_custom_gradients_outputs_can_be_handed_to_backward():
+    x = mge.Tensor([0.0])
+    with mge.autodiff.GradManager().attach([x]) as manager:
+        manager.backward(subgraph_fn("Body", "float32", None, 1, custom_grad=True)(softplus)(x))
+    assert x.grad.tolist() == [0.5]
+
+
 def test_a_custom_gradient_that_cannot_fuse_is_refused():
     def body(inputs, f, c):
         (g,) = yield (f(builtin.Concat(axis=0), *inputs),)
@@ -234,3 +243,23 @@ def test_a_trace_sees_new_sizes(symbolic):
     for x in normal((2, 3, 4), (2, 3, 4), (5, 3, 7)):
         expected = x - x.mean((0, 2), keepdims=True)
         np.testing.assert_allclose(traced(mge.Tensor(x)).numpy(), expected, atol=1e-6)
+
+
+def test_a_trace_refuses_new_sizes_where_it_holds_one_as_a_number():
+    def scale(f, c, x):
+        return x * f("[:?]", f(builtin.GetVarShape(), x), c(1, "int32"))
+
+    op = subgraph_fn("Body", "float32", None, 1)(of(scale))
+    traced = mge.jit.trace(lambda x: op(x)[0])
+    for _ in range(2):
+        assert traced(mge.Tensor(np.ones((2, 3), "float32"))).numpy().max() == 2
+    with pytest.raises(Exception, match=r"(?i)trace|tensors not equal"):
+        traced(mge.Tensor(np.ones((5, 3), "float32"))).numpy()
+
+
+def test_ranks_of_any_shape_agree_on_their_messages():
+    centre = of(lambda f, c, x: x - f(AllReduce(), f(reduce("sum", axis=0), x)))
+    op, shards = subgraph_fn("Body", "float32", None, 1)(centre), normal((1, 2, 3), (4, 2, 3))
+    outputs = on_threads(2, lambda group: op(shards[group.rank], group=group)[0])
+    joined = np.concatenate(shards)
+    np.testing.assert_allclose(np.concatenate(outputs), joined - joined.sum(0), atol=1e-6)

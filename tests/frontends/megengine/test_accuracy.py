@@ -15,6 +15,11 @@ def test_means_far_from_zero(backend, shape, mean, tolerance):
     check_step(layer, *batch(shape, mean=mean), tolerance=tolerance)
 
 
+def test_a_gradient_far_from_zero(backend):
+    x, dy = batch((32, 3, 32, 32))
+    check_step(randomized(SyncBatchNorm(3, backend=backend)), x, dy + 100, tolerance=2e-5)
+
+
 def test_in_place_abn_far_from_zero(backend):
     check_step(randomized(InPlaceABNSync(3, backend=backend)), *batch((8, 3, 14, 14), mean=1e4))
 
