@@ -73,6 +73,7 @@ def get_sync_bn_ops(device: Any, dtype: Any, eps_mode: str, ndim: int, channels:
         square = f("*", mean, mean)
         var = f("-", f("/", x2s, size), square)
         var = f(WhereGreater(), f("*", square, c(VARIANCE_NOISE)), var, c(0), var)
+        var = f(WhereGreater(), c(math.inf), var, var, c(math.nan))  # or y would hide an overflow
         return (normalize(f, c, x, mean, var, eps, weight, bias), mean, var), (True, True, True)
 
     @subgraph("SyncBnStage1Inference", dtype, device, 6)

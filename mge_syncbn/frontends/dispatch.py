@@ -5,6 +5,7 @@ from typing import Any
 
 from mge_syncbn.choices import choice
 from mge_syncbn.dsl.record import Record
+from mge_syncbn.frontends import regions
 from mge_syncbn.frontends.subgraphs import is_number
 
 FRAMEWORKS = ("megengine", "torch", "numpy")
@@ -13,6 +14,18 @@ FRAMEWORKS = ("megengine", "torch", "numpy")
 def _framework(value: object) -> str | None:
     packages = (base.__module__.partition(".")[0] for base in type(value).__mro__)
     return next((package for package in packages if package in FRAMEWORKS), None)
+
+
+def _regions(framework: str) -> Any:
+    if framework == "megengine":
+        from mge_syncbn.frontends.megengine import regions as on_megengine
+
+        return on_megengine
+    if framework == "torch":
+        from mge_syncbn.frontends.torch import regions as on_torch
+
+        return on_torch
+    return regions
 
 
 def call(record: Record, inputs: Sequence[Any], group: Any, backend: str) -> tuple[Any, ...]:
@@ -30,6 +43,10 @@ def call(record: Record, inputs: Sequence[Any], group: Any, backend: str) -> tup
     backend = choice(
         "backend", backend, ("auto", "portable") if framework == "megengine" else ("auto",)
     )
+    if not record.is_one_graph:
+        return _regions(framework).run_regions(
+            record, inputs, lambda region, operands: call(region, operands, group, backend)
+        )
     # Import statements, because torch.compile cannot trace importlib.
     if framework == "megengine":
         from mge_syncbn.frontends.megengine import subgraphs as on_megengine

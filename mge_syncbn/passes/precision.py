@@ -100,7 +100,7 @@ class Narrowing:
         # A product is left unrounded only where it cannot be cancelling against a rounded twin.
         if node.op == "add" and [arg.op for arg in args].count("mul") == 1:
             k = int(args[1].op == "mul")
-            if args[k].is_full and self._uses[node.args[k]] == 1:
+            if node.args[k].op == "mul" and args[k].is_full and self._uses[node.args[k]] == 1:
                 return make("fma", *args[k].args, narrow[1 - k])
         return node.with_args(narrow)
 

@@ -9,8 +9,6 @@ from mge_syncbn import GraphError, subgraph_fn
 from mge_syncbn.dsl.dialect import ELEMENTWISE
 from mge_syncbn.dsl.shapes import reduced_axes
 from mge_syncbn.dsl.spelling import SYNONYMS
-from mge_syncbn.ops import AllReduce
-from tests.thread_ranks import on_threads
 
 mge = pytest.importorskip("megengine")
 stock = pytest.importorskip("megengine.core.tensor.utils")
@@ -255,11 +253,3 @@ def test_a_trace_refuses_new_sizes_where_it_holds_one_as_a_number():
         assert traced(mge.Tensor(np.ones((2, 3), "float32"))).numpy().max() == 2
     with pytest.raises(Exception, match=r"(?i)trace|tensors not equal"):
         traced(mge.Tensor(np.ones((5, 3), "float32"))).numpy()
-
-
-def test_ranks_of_any_shape_agree_on_their_messages():
-    centre = of(lambda f, c, x: x - f(AllReduce(), f(reduce("sum", axis=0), x)))
-    op, shards = subgraph_fn("Body", "float32", None, 1)(centre), normal((1, 2, 3), (4, 2, 3))
-    outputs = on_threads(2, lambda group: op(shards[group.rank], group=group)[0])
-    joined = np.concatenate(shards)
-    np.testing.assert_allclose(np.concatenate(outputs), joined - joined.sum(0), atol=1e-6)

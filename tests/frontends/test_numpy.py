@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from mge_syncbn import subgraph
+from mge_syncbn import subgraph, subgraph_fn
 from mge_syncbn.comm import mpi
 from mge_syncbn.ir.types import Extent
 from mge_syncbn.ops import AllReduce, GetVarShape, Reduce, TypeCvt
@@ -171,3 +171,17 @@ def test_all_reduce_spans_the_mpi_world():
     x = data(5, 3)
     outputs = on_ranks(3, centre_on_rank, np.split(x, [1, 1]))
     assert relative_error(np.concatenate(outputs), 2 * (x - x.mean(0))) < 1e-6
+
+
+def centre_in_regions_on_rank(shards):
+    @subgraph_fn("Centre", "float32", None, 1)
+    def op(inputs, f, c):
+        return (inputs[0] - f(AllReduce(), f(Reduce("sum", axis=0), *inputs)),), (True,)
+
+    return op(shards[mpi.world().rank])[0]
+
+
+def test_ranks_that_cut_a_body_differently_agree_on_their_messages():
+    x = data(5, 2, 3)
+    outputs = on_ranks(2, centre_in_regions_on_rank, np.split(x, [1]))
+    assert relative_error(np.concatenate(outputs), x - x.sum(0)) < 1e-6

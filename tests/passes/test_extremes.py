@@ -94,6 +94,12 @@ def test_a_rounded_output_does_not_feed_another():
     assert (total.ravel().tolist(), y.ravel().tolist()) == ([np.inf] * 2, [-2, 2])
 
 
+def test_a_product_that_the_body_rounds_is_rounded():
+    x = np.full((2, 2), 1 + 2**-12, "f4")
+    excess = run(lambda f, c, x, p: f(TypeCvt("float32"), x * x) + p, x, -x * x)
+    assert not excess.any()
+
+
 def test_integers_stay_exact():
     x, odd = np.float32([[2**24, 1], [2**30, 3]]), np.int32([1, 2**24 + 1])
     total = run(lambda f, c, x, odd: f("+", f(TypeCvt("int32"), x), odd), x, odd)
@@ -135,3 +141,10 @@ def test_a_spread_whose_square_float32_cannot_hold(spread, dtype, tolerance, lay
     dy, x = encode(decode(dy) + decode(x), dtype), encode(decode(x) * spread, dtype)
     expected = reference.batch_norm(decode(x), weight, bias, dy=decode(dy))
     assert_results_close(run_layer(x, weight, bias, dy=dy, layout=layout), expected, tolerance)
+
+
+@pytest.mark.parametrize(("dtype", "outlier"), [("bfloat16", 1e30), ("float64", 1e200)])
+def test_a_variance_that_overflows_shows_in_the_output(dtype, outlier):
+    (x, *others), _ = layer_inputs((50, 2), dtype)
+    x[0, 0] = encode(outlier, dtype)
+    assert np.isnan(decode(run_layer(x, *others).y)).all(0).tolist() == [True, False]
