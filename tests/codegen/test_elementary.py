@@ -23,8 +23,8 @@ def run(build, arrays, source, target, native_half=True):
     inputs = tuple(Buffer(f"in{k}", DType(source), Extent.FULL) for k in range(len(arrays)))
     store = write(Buffer("out", DType(target), Extent.FULL), build(*map(read, inputs)))
     operation, device = Operation(Graph("g", inputs, (store,))), cpu(1)
-    device = device._replace(
-        host=replace(device.host, native_half=native_half and device.host.native_half)
+    device = replace(
+        device, host=replace(device.host, native_half=native_half and device.host.native_half)
     )
     call = ArrayCall((1, len(arrays[0])), Layout.CHANNELS_LAST, device=device)
     return call.run(operation, [array[None] for array in arrays])[operation.outputs][0][0]

@@ -8,8 +8,10 @@ import subprocess
 import pytest
 from llvmlite import ir
 
+from mge_syncbn import subgraph
 from mge_syncbn.codegen.builder import VOID, Code
 from mge_syncbn.codegen.gpu.kernel import generate
+from mge_syncbn.ir.ops import FUNCTIONS
 from mge_syncbn.ir.types import Layout
 from mge_syncbn.passes.fuse import fuse
 from mge_syncbn.runtime.cuda import ptx
@@ -93,6 +95,17 @@ def test_random_graphs_assemble(ptxas, seed, dtype, layout):
     )
     for segment in operation.plan.segments + full_derivative(operation).operation.plan.segments:
         assert ptxas(ptx(segment, layout, "sm_90"), "sm_90")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_every_function_assembles(ptxas, dtype):
+    @subgraph("Functions", dtype, None, 2)
+    def op(inputs, f, c):
+        x, count = inputs
+        return [sum(f(name, x) for name in FUNCTIONS), count // (count - 1)], [True, False]
+
+    operation = operation_of(op, [encode([[1, 2]] * 2, dtype), encode([1, 2], "int64")])
+    assert ptxas(ptx(*operation.plan.segments, Layout.CHANNELS_FIRST, "sm_90"), "sm_90")
 
 
 @pytest.mark.parametrize("sm", sorted(TARGETS.keys() - {"sm_75", "sm_80", "sm_90"}))
