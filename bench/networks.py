@@ -50,7 +50,7 @@ def _step_times(settings: Settings, stock: Any, shape: Shape, layout: Layout) ->
     convert = framework.ours.convert_sync_batchnorm
     contenders = {
         OURS: convert(copy.deepcopy(stock), fuse=True),
-        "unfused": convert(copy.deepcopy(stock)),
+        "unfused": convert(copy.deepcopy(stock), fuse=False),
         "stock": stock,
     }
     steps = {name: training_step(framework, m, shape, layout) for name, m in contenders.items()}
@@ -76,7 +76,7 @@ def training(settings: Settings) -> list[Table]:
             for name, build in MODELS.items()
             for shape in shapes
         ]
-        notes = [f"{OURS}: converted with fuse=True; unfused: converted without"]
+        notes = [f"{OURS}: converted; unfused: converted with fuse=False"]
         title = f"a whole training step, float32 {layout}"
         tables.append(Table("models", title, rows, [Ratio("vs stock", ["stock"])], notes=notes))
     return tables

@@ -225,7 +225,7 @@ def layer_operation(
         source = Source(
             json.dumps(["layer", *settings, *names]),
             ", ".join([graph.name, *traits]),
-            refusal=NO_HIGHER_ORDER if recovery else "",
+            refusal=NO_HIGHER_ORDER if variant.is_invertible else "",
         )
         updates = {new: buffers[new.name.removeprefix("new_")] for new in graph.outputs[1:]}
         return Operation(graph, source, updates=updates, recovery=recovery), activation

@@ -1,7 +1,12 @@
 """The layers, as MegEngine modules."""
 
-from mge_syncbn.frontends.megengine.convert import convert_sync_batchnorm, revert_sync_batchnorm
+from mge_syncbn.frontends.megengine.convert import (
+    convert_sync_batchnorm,
+    fusion_report,
+    revert_sync_batchnorm,
+)
 from mge_syncbn.frontends.megengine.modules import (
+    ABN,
     InPlaceABN,
     InPlaceABNSync,
     NaiveSyncBatchNorm,
@@ -9,10 +14,12 @@ from mge_syncbn.frontends.megengine.modules import (
 )
 
 __all__ = [
+    "ABN",
     "InPlaceABN",
     "InPlaceABNSync",
     "NaiveSyncBatchNorm",
     "SyncBatchNorm",
     "convert_sync_batchnorm",
+    "fusion_report",
     "revert_sync_batchnorm",
 ]

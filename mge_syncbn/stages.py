@@ -224,6 +224,8 @@ def layer_graph(
     stages = get_sync_bn_ops(device, dtype, variant.eps_mode, context.ndim, context.channels)
     values = {role: read(buffer) for role, buffer in buffers.items()}
     x, weight, bias = values["x"], values.get("weight", const(1)), values.get("bias", const(0))
+    if "residual" in values and "bias" not in values:
+        bias = EPS * 0  # a constant would vanish, and the product join the add without its rounding
     if variant.is_invertible and "weight" in values:
         weight = select(weight < 0, -weight, weight) + EPS  # |w|, whose slope at 0 is 1
 
@@ -245,6 +247,9 @@ def layer_graph(
         total = rounded(total + values["residual"], dtype)
     stores = (write(y, activation.apply(total, ACTIVATION_PARAM), has_gradient=True), *updates)
     graph = Graph("SyncBatchNorm", tuple(buffers.values()), stores)
+    if variant.activation == "relu" and "residual" in values:
+        # y tells where ReLU cut, so the residual need not be kept.
+        return graph, ((_is_not_positive(total), _is_not_positive(read(y))),)
     if not variant.is_invertible:
         return graph, ()
     assert activation.invert is not None

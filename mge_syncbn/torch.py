@@ -4,9 +4,14 @@ from typing import Any
 
 from torch import Tensor
 
-from mge_syncbn.frontends.torch.convert import convert_sync_batchnorm, revert_sync_batchnorm
+from mge_syncbn.frontends.torch.convert import (
+    convert_sync_batchnorm,
+    fusion_report,
+    revert_sync_batchnorm,
+)
 from mge_syncbn.frontends.torch.layer import normalize
 from mge_syncbn.frontends.torch.modules import (
+    ABN,
     InPlaceABN,
     InPlaceABNSync,
     NaiveSyncBatchNorm,
@@ -15,11 +20,13 @@ from mge_syncbn.frontends.torch.modules import (
 from mge_syncbn.layer import Options
 
 __all__ = [
+    "ABN",
     "InPlaceABN",
     "InPlaceABNSync",
     "NaiveSyncBatchNorm",
     "SyncBatchNorm",
     "convert_sync_batchnorm",
+    "fusion_report",
     "revert_sync_batchnorm",
     "sync_batch_norm",
 ]

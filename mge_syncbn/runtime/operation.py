@@ -131,7 +131,9 @@ class Operation:
             return None
 
         values, known = rewrite(found.values(), RULES), self._known_afterwards()
-        if self._recovery:
+        if all(not lost.dtype.is_float for lost, _ in self._recovery):
+            values = substitute(values, self._recovered({}))  # no gradient flows through conditions
+        else:
             values, known = substitute(values, known | self._recovered(known)), {}
             values = rewrite(values, (*RULES, merge_small_operands))
         stores = tuple(

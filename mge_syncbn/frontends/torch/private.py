@@ -1,13 +1,16 @@
 """Every private name of PyTorch's that the front end uses, and why nothing public will do."""
 
+import functools
 from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd import forward_ad, profiler
 from torch.distributed import distributed_c10d
+from torch.nn.modules import batchnorm
+from torch.nn.modules import module as modules
 
 # A kernel that is given addresses bypasses whatever watches PyTorch's ops. Only an op would learn
 # of a watcher in public, and going through one doubles the time of a small layer.
@@ -53,3 +56,48 @@ def live_groups() -> Iterable[Any]:
 def timeout_of(group: Any) -> timedelta:
     """A group's timeout can be set, but not read."""
     return group._get_backend(torch.device("cpu")).options._timeout
+
+
+# Tools find batch norms by these classes, and no public class is common to them all.
+NormBase, BatchNormBase = batchnorm._NormBase, batchnorm._BatchNorm
+LazyNormBase = batchnorm._LazyNormBase
+
+# DataParallel copies a module's attributes in this method, a bound `forward` included.
+REPLICATE = "_replicate_for_data_parallel"
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Hooks can be registered in public, but not listed. `Module.compile` counts as one."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or modules._global_forward_hooks
+        or modules._global_forward_pre_hooks
+        or modules._global_backward_hooks
+        or modules._global_backward_pre_hooks
+        or module._compiled_call_impl is not None
+    )
+
+
+def is_child(module: nn.Module, name: str) -> bool:
+    """PyTorch 2.11 cannot trace `isinstance` on all that an attribute may hold."""
+    return name in module._modules
+
+
+@functools.cache
+def let_ddp_take(ours: type) -> None:
+    """DistributedDataParallel refuses any `nn.SyncBatchNorm` on a CPU, and has no option not to.
+
+    A converted one is still of that class, so the check is told to pass over it.
+    """
+    ddp = nn.parallel.DistributedDataParallel
+    check = ddp._passing_sync_batchnorm_handle
+
+    def check_the_others(self: Any, model: nn.Module) -> None:
+        for layer in model.modules():
+            if isinstance(layer, nn.SyncBatchNorm) and not isinstance(layer, ours):
+                check(self, layer)
+
+    ddp._passing_sync_batchnorm_handle = check_the_others

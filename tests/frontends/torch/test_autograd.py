@@ -15,7 +15,9 @@ ACTIVATIONS = [None, *list(stages.ACTIVATIONS)[1:]]
 
 
 @pytest.mark.parametrize(
-    ("activation", "training"), [(None, True), ("elu", True), ("silu", False)], ids=str
+    ("activation", "training"),
+    [(None, True), ("relu", True), ("elu", True), ("silu", False)],
+    ids=str,
 )
 def test_first_and_second_order_against_differences(activation, training):
     shapes = [(3, 2, 2), (3, 2, 2), (2,), (2,)]
@@ -41,6 +43,18 @@ def test_an_activation_saves_no_tensor_and_a_residual_only_itself(activation, tr
         _, saved = saved_by(lambda given=given: layer(x, given))
         large = [tensor for tensor in saved if tensor.numel() == x.numel()]
         assert any(tensor is x for tensor in large) and len(large) == 1 + (given is not None)
+
+
+def test_with_relu_the_residual_may_be_overwritten_before_backward():
+    layer, x = trained(SyncBatchNorm(3, activation="relu")), random((4, 3, 5))
+
+    def run(x, residual):
+        residual = residual.clone()
+        y = layer(x, residual)
+        residual.add_(1)
+        return y
+
+    check_step(layer, x, residual=random(x.shape, seed=2), run=run)
 
 
 def test_only_the_wanted_gradients_are_made():

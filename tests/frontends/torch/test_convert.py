@@ -3,14 +3,20 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 from mge_syncbn import torch as layers
-from tests.frontends.conversion import IMAGES, ConversionTests, kinds
+from mge_syncbn.frontends.torch import modules
+from tests.frontends.conversion import IMAGES, STORED, ConversionTests, kinds
 from tests.frontends.torch.steps import array, check_step, random
 
 
 class TestConversion(ConversionTests):
     nn, layers, group_attribute = nn, layers, "process_group"
+    functional, modules = nn.functional, modules
+
+    def stored_model(self):
+        return torch.load(STORED / "torch-model.pt", weights_only=False)
 
     def step(self, model, images):
         y = model(torch.from_numpy(images))
@@ -22,12 +28,13 @@ def test_containers_of_every_kind():
     model = nn.ModuleDict({"a": nn.ModuleList([nn.BatchNorm1d(3), None]), "b": nn.BatchNorm3d(3)})
     model.alias, before = [model["b"]], kinds(model)
     layers.SyncBatchNorm.convert_sync_batchnorm(model)
-    assert type(model["a"][0]) is type(model.alias[0]) is layers.SyncBatchNorm
+    assert all(isinstance(m, layers.SyncBatchNorm) for m in (model["a"][0], model.alias[0]))
     assert kinds(layers.revert_sync_batchnorm(model)) == before
 
 
 def test_a_frozen_layer_stays_frozen():
-    layer = nn.BatchNorm2d(3, bias=False)
+    layer = nn.BatchNorm2d(3)
+    layer.bias = None
     layer(torch.from_numpy(IMAGES))
     layers.convert_sync_batchnorm(layer.eval().requires_grad_(False))
     check_step(layer, torch.from_numpy(IMAGES))
@@ -41,31 +48,38 @@ def test_a_lazy_layer_is_ours_from_its_first_call():
     unused, used = (layers.convert_sync_batchnorm(model(), fuse=True) for _ in range(2))
     assert kinds(layers.revert_sync_batchnorm(unused)) == kinds(model())
     TestConversion().assert_same_function(used, unused)
-    assert type(used[0]) is layers.SyncBatchNorm and used[0].activation == "elu"
+    assert isinstance(used[0], layers.SyncBatchNorm) and isinstance(used[0], nn.BatchNorm2d)
     assert type(layers.revert_sync_batchnorm(used)[0]) is nn.BatchNorm2d
 
 
+def test_the_tensors_decide_the_width():
+    lazy, pruned = map(layers.convert_sync_batchnorm, (nn.LazyBatchNorm2d(), nn.BatchNorm2d(5)))
+    lazy.load_state_dict(nn.BatchNorm2d(3).state_dict())
+    for name in ("weight", "bias", "running_mean", "running_var"):
+        getattr(pruned, name).data = getattr(pruned, name).data[:3]
+    for layer in (lazy, pruned):
+        check_step(layer, torch.from_numpy(IMAGES))
+
+
+def test_a_parametrized_layer_stays_so():
+    def model():
+        return parametrize.register_parametrization(nn.BatchNorm2d(3), "weight", nn.Tanh())
+
+    layer = layers.convert_sync_batchnorm(model())
+    assert isinstance(layer, layers.SyncBatchNorm)
+    TestConversion().assert_same_function(layer, model())
+    parametrize.remove_parametrizations(layer, "weight")
+    assert type(layers.revert_sync_batchnorm(layer)) is nn.BatchNorm2d
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_scripted_and_parametrized_layers_are_refused():
-    parametrized = nn.utils.parametrize.register_parametrization(
-        nn.BatchNorm1d(3), "weight", nn.ELU()
-    )
-    for layer in (torch.jit.script(nn.BatchNorm1d(3)), parametrized):
-        with pytest.raises(TypeError, match="cannot convert layer '0'"):
-            layers.convert_sync_batchnorm(nn.Sequential(layer))
-
-
-@pytest.mark.parametrize(
-    "layer",
-    [
-        layers.SyncBatchNorm(3, activation="relu"),
-        layers.InPlaceABN(3, activation="identity"),
-        layers.NaiveSyncBatchNorm(3),
-    ],
-    ids=lambda layer: type(layer).__name__,
-)
-def test_the_stock_converter_may_not_change_what_a_layer_computes(layer):
-    model = nn.Sequential(layers.SyncBatchNorm(3), layer)
-    with pytest.raises(TypeError, match=f"would turn {type(layer).__name__}.* into a plain"):
-        nn.SyncBatchNorm.convert_sync_batchnorm(model)
-    assert list(map(type, model)) == [nn.SyncBatchNorm, type(layer)]
+def test_torchscript():
+    with pytest.raises(TypeError, match="cannot convert layer '0'"):
+        layers.convert_sync_batchnorm(nn.Sequential(torch.jit.script(nn.BatchNorm1d(3))))
+    model = nn.Sequential(nn.BatchNorm2d(3), nn.ReLU(), nn.Flatten(2), layers.SyncBatchNorm(3))
+    expected = layers.convert_sync_batchnorm(model)(torch.from_numpy(IMAGES))
+    with pytest.raises(RuntimeError, match="call revert_sync_batchnorm first"):
+        torch.jit.script(model)
+    scripted = torch.jit.script(layers.revert_sync_batchnorm(model))
+    torch.testing.assert_close(scripted(torch.from_numpy(IMAGES)), expected)

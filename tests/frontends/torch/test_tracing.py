@@ -209,15 +209,9 @@ def test_jit_script_is_refused():
         torch.jit.script(nn.Sequential(SyncBatchNorm(3)))
 
 
-def test_fx_needs_the_layer_to_be_a_leaf():
-    class Tracer(torch.fx.Tracer):
-        def is_leaf_module(self, module, name):
-            return isinstance(module, SyncBatchNorm)
-
+def test_fx_takes_the_layer_for_a_leaf():
     model = nn.Sequential(trained(SyncBatchNorm(3)))
-    with pytest.raises(RuntimeError, match="is_leaf_module"):
-        torch.fx.symbolic_trace(model)
-    check_step(model[0], random(SHAPE), run=torch.fx.GraphModule(model, Tracer().trace(model)))
+    check_step(model[0], random(SHAPE), run=torch.fx.symbolic_trace(model))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

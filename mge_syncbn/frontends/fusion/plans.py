@@ -1,0 +1,198 @@
+"""Give a model's modules their rewritten methods, and take them away again.
+
+A module keeps its class. One that holds a norm gets a `forward` of its own, which starts a flow.
+"""
+
+import ast
+import contextlib
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FunctionType, MethodType
+from typing import Any, ClassVar
+
+from mge_syncbn.frontends.fusion.flow import PLAN, Flow
+from mge_syncbn.frontends.fusion.rewrite import rewrite
+from mge_syncbn.frontends.fusion.source import Source, Unreadable, source_of
+
+Module = Any
+
+# A class that copies itself in its own way would leave the copy with the original's `forward`.
+_COPY_METHODS = ("__reduce__", "__reduce_ex__", "__copy__", "__deepcopy__")
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """How the modules of one class are fused."""
+
+    planner: type["Planner"]
+    cls: type
+    function: Any  # the class's `forward`, from which the other two were made
+    body: Any = None
+    entry: Any = None
+    obstacle: str | None = None  # why there is no body
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _plan_again, (self.planner, self.cls)
+
+
+def _plan_again(planner: type["Planner"], cls: type) -> Plan:
+    return planner.plan(cls)
+
+
+def _new_fused(planner: type["Planner"], cls: Any) -> Module:
+    module = cls.__new__(cls)
+    planner.attach(module, holds_norm=True)
+    return module
+
+
+def _reduce_fused(module: Module, protocol: int) -> tuple[Any, ...]:
+    """A copy gets methods of its own, and a pickle holds no code."""
+    planner = vars(module)[PLAN].planner
+    reduced: Any = object.__reduce_ex__(module, max(protocol, 2))
+    _, (cls, *_), state, *rest = reduced
+    if isinstance(state, dict):
+        state = {key: value for key, value in state.items() if key not in planner.added_to(module)}
+    return _new_fused, (planner, cls), state, *rest
+
+
+_reduce_fused.__name__ = "__reduce_ex__"
+
+
+def _without_self(body: FunctionType) -> Callable[..., Any]:
+    def static_body(flow: Flow, _module: Module, /, *args: Any, **kwargs: Any) -> Any:
+        return body(flow, *args, **kwargs)
+
+    vars(static_body)["static"] = body
+    return static_body
+
+
+def _entry(flow_class: type[Flow], function: Any, body: Any) -> FunctionType:
+    def forward(self: Module, /, *args: Any, **kwargs: Any) -> Any:
+        if type(self).forward is not function or flow_class.is_off():
+            return type(self).forward(self, *args, **kwargs)
+        flow = flow_class()
+        return flow.result(body(flow, self, *args, **kwargs))
+
+    # TorchDynamo caches, and counts recompilations, by code object.
+    forward.__code__ = forward.__code__.replace(co_name=function.__qualname__)
+    functools.update_wrapper(forward, function)
+    vars(forward)["__signature__"] = inspect.signature(function)
+    assert isinstance(forward, FunctionType)
+    return forward
+
+
+class Planner:
+    """A framework fills in what comes first."""
+
+    flow: ClassVar[type[Flow]]
+    package: ClassVar[str]  # the framework's
+    stock_classes: ClassVar[tuple[type, ...]]  # those of its modules that a chain can pass through
+    layer_bodies: ClassVar[dict[Any, Any]]  # of our own layer's methods
+    copy_methods: ClassVar[dict[str, Any]] = {"__reduce_ex__": _reduce_fused}
+
+    @classmethod
+    def can_hold_entry(cls, module: Module) -> bool:
+        kind = type(module)
+        copies_itself = any(
+            getattr(kind, m, None) is not getattr(object, m, None) for m in _COPY_METHODS
+        )
+        return not copies_itself and isinstance(
+            inspect.getattr_static(kind, "forward"), FunctionType
+        )
+
+    @classmethod
+    def attach(cls, module: Module, holds_norm: bool) -> None:
+        attributes, function = module.__dict__, getattr(type(module), "forward", None)
+        is_shared = function in cls._shared_bodies()
+        if function in cls.layer_bodies or "forward" in attributes:
+            return
+        if cls._is_stock(function) and not is_shared:
+            return
+        plan = cls.plan(type(module))
+        if holds_norm and plan.entry and cls.can_hold_entry(module):
+            methods = {"forward": plan.entry, **cls.copy_methods}
+            attributes.update({name: MethodType(f, module) for name, f in methods.items()})
+        elif is_shared:
+            return
+        attributes[PLAN] = plan
+
+    @classmethod
+    def detach(cls, module: Module) -> None:
+        for name in cls.added_to(module):
+            del module.__dict__[name]
+
+    @classmethod
+    def added_to(cls, module: Module) -> list[str]:
+        """The attributes that `attach` set, and that nobody has replaced."""
+        attributes = vars(module)
+        if PLAN not in attributes:
+            return []
+        methods = {"forward": attributes[PLAN].entry, **cls.copy_methods}
+        bound = {name: getattr(attributes.get(name), "__func__", cls) for name in methods}
+        return [PLAN, *(name for name in methods if bound[name] is methods[name])]
+
+    @classmethod
+    def plan(cls, kind: type) -> Plan:
+        return cls._plan(kind, getattr(kind, "forward", None))
+
+    @classmethod
+    @functools.lru_cache(maxsize=1024)
+    def _plan(cls, kind: type, function: Any) -> Plan:
+        try:
+            body = cls._body(function, kind, {})
+        except Unreadable as reason:
+            return Plan(cls, kind, function, obstacle=f"{kind.__name__}.forward {reason}")
+        if isinstance(inspect.getattr_static(kind, "forward"), staticmethod):
+            body = _without_self(body)
+        return Plan(cls, kind, function, body, _entry(cls.flow, function, body))
+
+    @classmethod
+    def _shared_bodies(cls) -> dict[Any, Any]:
+        shared = cls.flow.stock_bodies
+        if not shared:
+            plans = [cls.plan(kind) for kind in cls.stock_classes]
+            shared.update({plan.function: plan.body for plan in plans} | cls.layer_bodies)
+        return shared
+
+    @classmethod
+    def _is_stock(cls, function: Any) -> bool:
+        package = str(getattr(function, "__module__", None)).partition(".")[0]
+        return package in (cls.package, __name__.partition(".")[0])
+
+    @classmethod
+    def _body(cls, function: Any, kind: type | None, made: dict[Any, Any]) -> Any:
+        """`function` is a method of `kind`, or else a function that such a method calls."""
+        source = source_of(function)
+        made[function] = None  # a recursive call stays a plain one
+
+        def follow(callee: ast.expr) -> tuple[Any, Any] | None:
+            target, owner = _target(source, callee, kind) if kind else (None, None)
+            if not isinstance(target, FunctionType):
+                return None
+            if known := cls.layer_bodies.get(target) or cls.flow.stock_bodies.get(target):
+                return target, known
+            is_pythons = str(target.__module__).partition(".")[0] in sys.stdlib_module_names
+            if target not in made and not is_pythons and not cls._is_stock(target):
+                with contextlib.suppress(Unreadable):
+                    made[target] = cls._body(target, owner, made)
+            return (target, made[target]) if made.get(target) else None
+
+        return rewrite(source, cls.flow, follow)
+
+
+def _target(source: Source, callee: ast.expr, kind: type) -> tuple[Any, type | None]:
+    """What `callee` will probably be in a method of `kind`, and `kind` if it is a method too."""
+    first = source.function.__code__.co_varnames[:1]
+    match callee:
+        case ast.Attribute(value=ast.Name(id=name)) if (name,) == first:
+            return getattr(kind, callee.attr, None), kind
+        case ast.Attribute(value=ast.Call(func=ast.Name(id="super"), args=args)):
+            start = source.resolve(args[0] if args else ast.Name("__class__"))
+            if isinstance(start, type) and issubclass(kind, start):
+                return getattr(super(start, kind), callee.attr, None), kind
+        case ast.Attribute() if isinstance(base := source.resolve(callee.value), type):
+            return getattr(base, callee.attr, None), kind
+    return source.resolve(callee), None
