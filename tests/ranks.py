@@ -36,7 +36,7 @@ def run_script(count, script, *arguments, env=None, plain_mpiexec=False):
     """Run a script under `mge-syncbn run`, or under mpiexec alone. A hang fails the test."""
     if not find_spec("mpi4py"):
         pytest.skip("needs the extra 'mpi'")
-    variables = {"PYTHONPATH": str(ROOT)}
+    variables = {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
     if plain_mpiexec:
         variables |= LOOPBACK
         launcher = [find_mpiexec("gforker"), "-n", str(count), sys.executable]

@@ -140,12 +140,16 @@ def other_process(**options):
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), **options)
 
 
-@pytest.fixture(scope="module")
-def on_stand_in(tmp_path_factory):
-    library = str(tmp_path_factory.mktemp("driver") / "libcuda.so.1")
+def process_with_stand_in(folder):
+    library = str(folder / "libcuda.so.1")
     command = ["cc", "-xc", "-", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", library]
     subprocess.run(command, input=LIBRARY, text=True, check=True)
-    with other_process(initializer=install, initargs=(library,)) as pool:
+    return other_process(initializer=install, initargs=(library,))
+
+
+@pytest.fixture(scope="module")
+def on_stand_in(tmp_path_factory):
+    with process_with_stand_in(tmp_path_factory.mktemp("driver")) as pool:
         yield lambda **settings: pool.submit(use_card, **settings).result()
 
 

@@ -35,7 +35,9 @@ constexpr size_t WORTH_WAITING_FOR = 1 << 18;  // elements
 struct Form {
     int64_t dtype;  // an index into DTYPES
     int64_t ndim;   // FULL_SIZE: the shape of the input `shape_source`
-    int64_t shape[MAX_NDIM];
+    int64_t axis, per_channel, fixed;  // every other axis has one element
+
+    size_t count(size_t channels) const { return per_channel * channels + fixed; }
 };
 constexpr int64_t FULL_SIZE = -1;
 const char* const DTYPES[] = {"float32", "float16", "bfloat16", "int32"};
@@ -47,7 +49,7 @@ struct Header {
     int64_t reads;         // the inputs that the runner gets; any others only tell the shape
     int64_t shape_source;  // the input that has the full shape
     int64_t mark;          // the input whose two elements mean an empty batch: see padding.py
-    int64_t channels, is_channels_last;
+    int64_t traced_channels, is_channels_last;  // the former is zero outside a trace
 
     const Form* forms() const { return reinterpret_cast<const Form*>(this + 1); }
 };
@@ -74,9 +76,11 @@ size_t count(const Shape& shape) {
     return product;
 }
 
-Shape shape_of(const Form& form, const Shape& full) {
+Shape shape_of(const Form& form, const Shape& full, size_t channels) {
     if (form.ndim == FULL_SIZE) return full;
-    return Shape(vector<size_t>(form.shape, form.shape + form.ndim));
+    vector<size_t> sizes(form.ndim, 1);
+    sizes[form.axis] = form.count(channels);
+    return Shape(sizes);
 }
 
 // A traced call meets shapes that Python never saw, so the sizes are checked here.
@@ -84,20 +88,21 @@ void infer_shapes(const vector<Shape>& inputs, const Param& param, vector<Shape>
     const Header& header = header_of(param);
     const Shape full = inputs[header.shape_source];
     const Form* form = header.forms();
-    bool fits = full.ndim() >= 2 && full.ndim() <= MAX_NDIM &&
-                full[header.is_channels_last ? full.ndim() - 1 : 1] == size_t(header.channels);
+    bool fits = full.ndim() >= 2 && full.ndim() <= MAX_NDIM;
+    const size_t channels = fits ? full[header.is_channels_last ? full.ndim() - 1 : 1] : 0;
+    fits &= !header.traced_channels || channels == size_t(header.traced_channels);
     for (const Shape& input : inputs) {
         if (form->ndim == FULL_SIZE)
             fits &= input == full;
         else if (form - header.forms() != header.mark)
-            fits &= count(input) == size_t(form->shape[0]);
+            fits &= count(input) == form->count(channels);
         ++form;
     }
     if (!fits)
         throw std::invalid_argument(
-                "mge_syncbn: this op was traced for " + std::to_string(header.channels) +
+                "mge_syncbn: this op was traced for " + std::to_string(header.traced_channels) +
                 " channels, and the shapes of its inputs no longer fit that or each other");
-    for (Shape& output : outputs) output = shape_of(*form++, full);
+    for (Shape& output : outputs) output = shape_of(*form++, full, channels);
 }
 
 std::function<void()> bound_call(

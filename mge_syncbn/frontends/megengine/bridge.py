@@ -2,9 +2,7 @@
 
 import ctypes
 import functools
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from megengine import Tensor
@@ -17,7 +15,7 @@ from mge_syncbn.frontends.megengine.build import bridge_library
 from mge_syncbn.frontends.megengine.padding import never_empty
 from mge_syncbn.frontends.megengine.reused_ops import ReusedOps
 from mge_syncbn.frontends.megengine.site import EAGER, TRACED, LegOp, Site
-from mge_syncbn.ir.types import MAX_NDIM, Buffer, DType, Extent
+from mge_syncbn.ir.types import Buffer, DType, Extent
 from mge_syncbn.runtime.operation import Shape
 from mge_syncbn.runtime.program import Call, Leg, Program
 
@@ -34,35 +32,41 @@ class _Header(NamedTuple):
     reads: int
     shape_source: int
     mark: int
-    channels: int
+    traced_channels: int
     is_channels_last: bool
 
 
-@dataclass(frozen=True)
-class _Form:
-    dtype: DType
-    shape: Shape | None  # None for a full-size tensor
+class _Form(NamedTuple):
+    """`Form` in bridge.cpp. It holds no width, since MegEngine keeps every distinct op for good."""
 
-    @property
-    def words(self) -> tuple[int, ...]:
-        ndim, sizes = (FULL_SIZE, ()) if self.shape is None else (len(self.shape), self.shape)
-        return (DTYPES.index(self.dtype), ndim, *sizes, *[0] * (MAX_NDIM - len(sizes)))
+    dtype: int
+    ndim: int = FULL_SIZE
+    axis: int = 0
+    per_channel: int = 0
+    fixed: int = 0
 
 
 def _form(buffer: Buffer, site: Site, shape: Shape | None = None) -> _Form:
     if buffer.extent is Extent.FULL:
-        return _Form(buffer.dtype, None)
-    count = buffer.count((1, site.channels), site.ranks)
+        return _Form(DTYPES.index(buffer.dtype))
+    dtype, copies = buffer.dtype, site.ranks if buffer.gathered else 1
     if buffer.pack:  # MegEngine has no float64, but its bits survive in int32
-        return _Form(DType.INT32, (count * buffer.dtype.bytes // 4,))
-    assert shape is None or math.prod(shape) == count
-    return _Form(buffer.dtype, shape or (count,))
+        dtype, copies = DType.INT32, copies * dtype.bytes // 4
+    shape = shape or (1,)
+    axis = next((axis for axis, size in enumerate(shape) if size != 1), 0)
+    span = buffer.span
+    return _Form(
+        DTYPES.index(dtype), len(shape), axis, copies * span.per_channel, copies * span.fixed
+    )
 
 
 @functools.cache
-def _op_name(inputs: tuple[DType, ...], outputs: tuple[DType, ...]) -> str:
-    codes = ("".join(str(DTYPES.index(dtype)) for dtype in side) for side in (inputs, outputs))
-    name, dtypes = "MgeSyncBn_" + "_".join(codes), [d.value.encode() for d in inputs + outputs]
+def _op_name(inputs: tuple[int, ...], outputs: tuple[int, ...]) -> str:
+    codes = ("".join(map(str, side)) for side in (inputs, outputs))
+    name, dtypes = (
+        "MgeSyncBn_" + "_".join(codes),
+        [DTYPES[d].value.encode() for d in inputs + outputs],
+    )
     library = bridge_library()
     assert library is not None
     names = (ctypes.c_char_p * len(dtypes))(*dtypes)
@@ -75,7 +79,7 @@ def _op_source(
     header: _Header, inputs: tuple[_Form, ...], outputs: tuple[_Form, ...], size: int, mode: str
 ) -> Callable[[bytes], Any]:
     """Gives the op for any `size` bytes of settings."""
-    address = resident((*header, *(word for form in inputs + outputs for word in form.words)))
+    address = resident((*header, *(word for form in inputs + outputs for word in form)))
     name = _op_name(*(tuple(form.dtype for form in side) for side in (inputs, outputs)))
 
     def make_op(settings_address: int) -> Any:
@@ -101,7 +105,7 @@ def leg_op(
         reads=len(leg.reads),
         shape_source=[buffer.extent for buffer in inputs].index(Extent.FULL),
         mark=len(leg.reads) if is_marked else -1,
-        channels=site.channels,
+        traced_channels=site.channels if is_marked else 0,
         is_channels_last=site.is_nhwc,  # one value per row is channels-last with no axis moved
     )
     read = tuple(_form(buffer, site) for buffer in inputs)

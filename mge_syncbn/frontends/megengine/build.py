@@ -98,10 +98,15 @@ def _load() -> ctypes.CDLL:
 
 
 @functools.cache
+def warn_of_portable_route(reason: str) -> None:
+    warnings.warn(f"mge-syncbn takes the slower portable route: {reason}", stacklevel=2)
+
+
+@functools.cache
 def bridge_library() -> ctypes.CDLL | None:
     """The bridge, or None after one warning that says why there is none."""
     try:
         return _load()
     except (BridgeUnavailable, OSError) as reason:
-        warnings.warn(f"mge-syncbn takes the slower portable route: {reason}", stacklevel=2)
+        warn_of_portable_route(str(reason))
         return None

@@ -6,7 +6,6 @@ from typing import TypeAlias
 from megengine.distributed import WORLD, Group
 from megengine.distributed import group as stock
 from megengine.jit import tracing
-from megengine.jit.tracing import is_tracing
 
 from mge_syncbn.comm import mpi
 from mge_syncbn.comm.mpi import MpiGroup
@@ -43,18 +42,9 @@ def resolve_group(group: AnyGroup) -> AnyGroup:
     return resolve_group(_mpi_group(tuple(group.proc_ranks)))
 
 
-def refuse_trace(purpose: str) -> None:
-    """A trace would replay a first result from the host, or reorder the rounds in its queue."""
-    if is_tracing():
-        raise RuntimeError(
-            f"jit.trace cannot record {purpose} across MPI ranks. Run this step without "
-            "jit.trace, or on a group of megengine.distributed."
-        )
-
-
 def require_values(purpose: str) -> None:
     """Ranks exchange values on the host, which most traces return to at every call."""
-    trace = tracing.active_trace if is_tracing() else None
+    trace = tracing.active_trace if tracing.is_tracing() else None
     if trace and (trace.without_host or trace._capture_as_const):
         raise RuntimeError(
             f"{purpose} needs the other ranks at every call, so over MPI its trace can have "

@@ -10,7 +10,7 @@ from megengine import Tensor
 
 from mge_syncbn.frontends.megengine import bridge, portable
 from mge_syncbn.frontends.megengine.site import TRACED, LegOp, Site
-from mge_syncbn.frontends.megengine.tensors import engine_dtype, format_of, snapshot
+from mge_syncbn.frontends.megengine.tensors import engine_dtype, format_of, in_default_format
 from mge_syncbn.ir.types import DType, Extent
 from mge_syncbn.layer import Description
 from mge_syncbn.runtime.kernel import Device, preferred_layout
@@ -103,10 +103,7 @@ def to_site(placed: Placed, tensors: list[Tensor]) -> list[Tensor]:
     for buffer, tensor in zip(placed.operation.operands, tensors, strict=True):
         if placed.site.is_nhwc and buffer.extent is Extent.FULL:
             tensor = tensor.transpose(0, 2, 3, 1)
-        elif format_of(tensor) == "nhwc":
-            tensor = snapshot(tensor)
-            tensor.format = "default"
-        views.append(tensor)
+        views.append(in_default_format(tensor))
     return views
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Hashable
 from dataclasses import replace
 
 from megengine.core._imperative_rt import CompNode
@@ -11,7 +12,7 @@ from megengine.traced_module import register_supported_type
 
 from mge_syncbn.choices import choice
 from mge_syncbn.comm.mpi import MpiGroup
-from mge_syncbn.frontends.megengine.build import bridge_library
+from mge_syncbn.frontends.megengine.build import bridge_library, warn_of_portable_route
 from mge_syncbn.frontends.megengine.first_use import check_device
 from mge_syncbn.frontends.megengine.site import EAGER, EXPORTED, TRACED
 from mge_syncbn.runtime.cpu import default_cpu
@@ -27,13 +28,6 @@ register_supported_type(MpiGroup)  # so that traced modules can hold one
 
 def current_mode() -> str:
     trace = tracing.active_trace if tracing.is_tracing() else None
-    if get_option("enable_dtr_auto_drop") or (
-        trace and "enable_dtr_memory_opt" in trace._graph_options
-    ):
-        raise RuntimeError(
-            "mge-syncbn does not work under DTR, whose recomputation would repeat a collective "
-            "on one rank only: call megengine.dtr.disable(), and give jit.trace no dtr_config"
-        )
     if is_tracing_module():
         raise RuntimeError(
             "trace_module cannot look inside an op of mge-syncbn: call it from a function or "
@@ -45,19 +39,34 @@ def current_mode() -> str:
     return EXPORTED if trace._capture_as_const or trace.third_party_backend else TRACED
 
 
-@functools.cache
-def device_for(comp_node: str, backend: str, mode: str) -> Device | None:
+def device_for(comp_node: Hashable, backend: str, mode: str) -> Device | None:
     """Where kernels for `comp_node` run, or None for the portable route."""
-    kind, ordinal, _ = CompNode(comp_node).physical_locator
-    if choice("backend", backend, BACKENDS) == "portable" or mode == EXPORTED:
-        return None
-    if kind not in ("cpu", "multithread", "gpu") or bridge_library() is None:
-        return None
-    if kind != "gpu":
-        os.environ.setdefault("GOMP_SPINCOUNT", IDLE_SPINS)  # read when the library loads
-        cpu = default_cpu()
-        return replace(cpu, host=replace(cpu.host, thread_work=THREAD_WORK))
-    from mge_syncbn.runtime.cuda import cuda
+    # Under DTR, MegEngine gives a custom op no shapes to allocate its outputs with.
+    return _device_for(comp_node, backend, mode, get_option("enable_drop"))
 
-    check_device(cuda(ordinal), comp_node)
+
+@functools.cache
+def _device_for(comp_node: str, backend: str, mode: str, is_under_dtr: bool) -> Device | None:
+    kind, ordinal, _ = CompNode(comp_node).physical_locator
+    if choice("backend", backend, BACKENDS) == "portable" or mode == EXPORTED or is_under_dtr:
+        return None
+    if kind == "gpu":
+        # In a trace, MegEngine waits for the whole device after every custom op.
+        return _gpu(comp_node, ordinal) if mode == EAGER and bridge_library() else None
+    if kind not in ("cpu", "multithread") or bridge_library() is None:
+        return None
+    os.environ.setdefault("GOMP_SPINCOUNT", IDLE_SPINS)  # read when the library loads
+    cpu = default_cpu()
+    return replace(cpu, host=replace(cpu.host, thread_work=THREAD_WORK))
+
+
+def _gpu(comp_node: str, ordinal: int) -> Device | None:
+    """MegEngine runs on cards and drivers that are too old for our kernels."""
+    from mge_syncbn.runtime.cuda import CudaError, cuda
+
+    try:
+        check_device(cuda(ordinal), comp_node)
+    except CudaError as reason:
+        warn_of_portable_route(str(reason))
+        return None
     return cuda(ordinal)

@@ -3,9 +3,12 @@
 import functools
 from typing import Any
 
+import numpy as np
 from megengine import Tensor
 from megengine.core._imperative_rt import bfloat16
 from megengine.core._imperative_rt.core2 import Tensor as RawTensor
+from megengine.jit.tracing import is_tracing
+from numpy.typing import NDArray
 
 from mge_syncbn.ir.types import DType
 from mge_syncbn.layer import Description
@@ -36,3 +39,30 @@ def engine_dtype(dtype: DType) -> Any:
 
 # A tensor's value as it is now: `+=` and optimizers rebind the Python object.
 snapshot = functools.partial(Tensor.__new__, Tensor)
+
+
+def is_nhwc(tensor: Tensor) -> bool:
+    try:
+        return format_of(tensor) == "nhwc"
+    except RuntimeError:  # inside a custom backward, tensors have no format
+        return False
+
+
+def in_default_format(tensor: Tensor) -> Tensor:
+    """Custom gradients come out wrong for any other."""
+    if is_nhwc(tensor):
+        tensor = snapshot(tensor)
+        tensor.format = "default"
+    return tensor
+
+
+def widened(values: NDArray[Any]) -> NDArray[Any]:
+    """In a dtype that NumPy can compute with."""
+    return values.astype(np.float32) if values.dtype == bfloat16 else values
+
+
+def values_of(tensor: Tensor) -> NDArray[Any]:
+    if not is_tracing():
+        return widened(tensor.numpy())
+    # For `numpy`, a trace would work the value out once more, with its slow shape inference.
+    return widened(in_default_format(tensor)._dev_tensor().numpy().reshape(known_shape(tensor)))

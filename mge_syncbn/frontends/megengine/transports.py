@@ -9,10 +9,12 @@ from megengine import Tensor
 from megengine.core._imperative_rt.core2 import full_sync
 from megengine.distributed import Group
 from megengine.distributed.functional import all_gather
+from megengine.jit.tracing import is_tracing
 
 from mge_syncbn.comm.mpi import MpiGroup, OverMpi
 from mge_syncbn.comm.protocol import Transport
-from mge_syncbn.frontends.megengine.groups import AnyGroup, refuse_trace, resolve_group
+from mge_syncbn.frontends.megengine.groups import AnyGroup, require_values, resolve_group
+from mge_syncbn.frontends.megengine.tensors import values_of
 from mge_syncbn.runtime.cpu import Cpu
 from mge_syncbn.runtime.kernel import Device
 
@@ -29,7 +31,10 @@ def transport_for(
         return None
     if not isinstance(resolved, MpiGroup):
         return _OverMegEngine(resolved)
-    refuse_trace("a layer's exchange")
+    if is_tracing():
+        # A compiled graph may drop, reorder or repeat an op, but not Python's calls.
+        require_values("a synchronized layer")
+        device = None
     return _over_mpi(resolved, comp_node, isinstance(device, Cpu))
 
 
@@ -51,12 +56,12 @@ class _OverMegEngine:
 
 
 class _FromPython(OverMpi):
-    """For GPUs and the portable route, whose messages Python has to fetch."""
+    """For GPUs, traces and the portable route, whose messages Python has to fetch."""
 
     adds, address = False, 0
 
     def exchange(self, message: Tensor, label: bytes, rows: int) -> Tensor:
-        return Tensor(super().exchange(message.numpy(), label, rows), device=message.device)
+        return Tensor(super().exchange(values_of(message), label, rows), device=message.device)
 
 
 class _InQueue(OverMpi):

@@ -85,10 +85,6 @@ def gather_over_both_kinds_of_group():
     assert transport(mpi.new_group([rank])) is None
     with pytest.raises(ValueError, match="is not in the group"):
         transport(mpi.new_group([(rank + 1) % 3]))
-    for symbolic in (False, True):
-        step = jit.trace(lambda x: transport(WORLD).exchange(x, LABEL, 2), symbolic=symbolic)
-        with pytest.raises(RuntimeError, match=r"jit\.trace cannot record .* across MPI"):
-            step(Tensor([1.0]))
     return len(collectives)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from megengine import Tensor
 
+from mge_syncbn import subgraph
 from mge_syncbn.module import SyncBatchNorm
 from tests.frontends.megengine.steps import forward_and_backward, output_of, start_python
 
@@ -47,6 +48,24 @@ def growth(backend, steps):
     return run(steps) - before
 
 
+@subgraph("SquarePlusOne", "float32", None, 1)
+def square_plus_one(inputs, f, c):
+    return (f("+", f("*", *inputs, *inputs), c(1)),), (True,)
+
+
+def growth_with_widths(backend):
+    """Megabytes gained over 500 new lengths, once the caches are full."""
+
+    def run(lengths):
+        for length in lengths:
+            (y,) = square_plus_one(Tensor(np.full(length, 2, "float32")), backend=backend)
+            np.testing.assert_array_equal(y.numpy(), np.full(length, 5))
+        return megabytes("VmRSS")
+
+    before = run(range(2, 1100))
+    return run(range(1100, 1600)) - before
+
+
 def measured(call):
     code = f"from {__name__} import *; print('measured', {call})"
     return json.loads(output_of(start_python(code)).rpartition("measured")[2])
@@ -60,9 +79,15 @@ def test_a_step_holds_only_y_and_dx_and_memory_stays_flat():
     assert gained < 4  # one op kept per step would be 35
 
 
+def test_memory_stays_flat_over_the_lengths_of_a_subgraphs_input():
+    gained = measured("[growth_with_widths('auto')]")
+    assert max(gained) < 2  # one op kept per length would be 10
+
+
 QUEUED_AT_EXIT = """
 import numpy as np
 from megengine import Tensor
+from mge_syncbn import subgraph
 from mge_syncbn.module import InPlaceABNSync
 from tests.frontends.megengine.steps import forward_and_backward
 

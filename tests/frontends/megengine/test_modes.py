@@ -1,7 +1,6 @@
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
-import megengine
 import megengine.functional as F
 import megengine.module as M
 import numpy as np
@@ -234,16 +233,3 @@ def test_a_call_from_another_thread_fails_as_megengines_own_ops_do():
             assert isinstance(pool.submit(function, x).exception(), Exception)
     np.testing.assert_equal(state_of(layer), before)
     check_step(layer, *batch(SHAPE))
-
-
-def test_dtr_is_refused_by_name():
-    layer, x = SyncBatchNorm(3), Tensor(batch(SHAPE)[0])
-    megengine.dtr.enable()
-    try:
-        with pytest.raises(RuntimeError, match="DTR"):
-            layer(x)
-    finally:
-        megengine.dtr.disable()
-    with pytest.raises(RuntimeError, match="DTR"):
-        jit.trace(layer, symbolic=True, dtr_config=jit.DTRConfig(eviction_threshold=1))(x)
-    assert not layer.running_mean.numpy().any()

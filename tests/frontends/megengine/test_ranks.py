@@ -5,7 +5,7 @@ import time
 
 import numpy as np
 import pytest
-from megengine import Tensor, jit
+from megengine import Tensor
 
 from mge_syncbn import distributed
 from mge_syncbn.module import InPlaceABN, InPlaceABNSync, NaiveSyncBatchNorm, SyncBatchNorm
@@ -76,8 +76,6 @@ def one_rank_alone(backend):
         check_step(randomized(layer), *arrays)
     with pytest.raises(ValueError, match="cannot weigh an empty batch"):
         NaiveSyncBatchNorm(3, backend=backend)(Tensor(batch(SOME_EMPTY[0])[0]))
-    with pytest.raises(RuntimeError, match=r"jit\.trace cannot record"):
-        jit.trace(SyncBatchNorm(3, backend=backend))(Tensor(arrays[0]))
 
 
 def penalty_case(backend):

@@ -35,6 +35,8 @@ SHAPES = [
     (5, 3, 2, 2),
 ]
 
+EVICT_IMAGES = jit.DTRConfig(eviction_threshold=1, evictee_minimum_size=256)
+
 both_ways = pytest.mark.parametrize("symbolic", [False, True])
 
 
@@ -113,8 +115,9 @@ def small_model(norm):
     return model
 
 
-def train(model, wrap):
-    manager, optimizer = GradManager().attach(model.parameters()), SGD(model.parameters(), 0.1)
+def train(model, wrap, shard=slice(None), callbacks=None):
+    manager = GradManager().attach(model.parameters(), callbacks)
+    optimizer = SGD(model.parameters(), 0.1)
 
     @wrap
     def train_step(x, model, optimizer):
@@ -124,7 +127,7 @@ def train(model, wrap):
         optimizer.step().clear_grad()
         return loss
 
-    batches = [Tensor(batch((count, 3, 6, 6), count)[0]) for count in (4, 3, 5)]
+    batches = [Tensor(batch((count, 3, 6, 6), count)[0][shard]) for count in (4, 2, 6)]
     return [train_step(x, model, optimizer).item() for x in batches], model.state_dict()
 
 
@@ -135,6 +138,7 @@ def train(model, wrap):
         {"symbolic": True},
         {"without_host": True},
         {"symbolic": True, "sublinear_memory_config": jit.SublinearMemoryConfig()},
+        {"symbolic": True, "dtr_config": EVICT_IMAGES},
     ],
     ids=lambda options: " ".join(options),
 )

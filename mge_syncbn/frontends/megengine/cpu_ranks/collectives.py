@@ -10,12 +10,12 @@ import numpy as np
 from megengine import Tensor
 from megengine.autodiff import Function
 from megengine.autodiff.grad_manager import get_backwarding_grad_manager
-from megengine.core._imperative_rt import bfloat16
 from megengine.core.ops.builtin import CollectiveComm, RemoteSend
 
 from mge_syncbn.comm.mpi import Array, MpiGroup
 from mge_syncbn.frontends.megengine.cpu_ranks.client import group_of
 from mge_syncbn.frontends.megengine.groups import require_values
+from mge_syncbn.frontends.megengine.tensors import in_default_format, is_nhwc, values_of, widened
 
 # The collective that carries each one's gradient back.
 _ADJOINTS = {
@@ -37,41 +37,20 @@ def apply(op: Any, tensor: Tensor) -> tuple[Tensor]:
     purpose = "remote_send and remote_recv"
     require_values(purpose)
     if isinstance(op, RemoteSend):
-        _broadcast(group, tensor.numpy(), purpose)
+        _broadcast(group, values_of(tensor), purpose)
         return (Tensor(0, device=tensor.device),)
-    received = _broadcast(group, np.zeros(op.shape, op.dtype), purpose)
+    received = _broadcast(group, widened(np.zeros(op.shape, op.dtype)), purpose)
     return (Tensor(received, dtype=op.dtype, device=op.cn),)
-
-
-def values_of(tensor: Tensor) -> Array:
-    """In a dtype that NumPy can compute with."""
-    values = tensor.numpy()
-    return values.astype(np.float32) if values.dtype == bfloat16 else values
 
 
 def _collective(mode: str, group: MpiGroup, tensor: Tensor, device: Any) -> Tensor:
     run = _Collective(mode, group, device)
-    plain = _in_default_format(tensor)
+    plain = in_default_format(tensor)
     # MegEngine gives the modes that have a root their gradients itself.
     result = run(plain) if mode in _ADJOINTS else run.forward(plain)
-    if _is_nhwc(tensor):
+    if is_nhwc(tensor):
         result.format = "nhwc"
     return result
-
-
-def _is_nhwc(tensor: Tensor) -> bool:
-    try:
-        return tensor.format == "nhwc"
-    except RuntimeError:  # inside a custom backward, tensors have no format
-        return False
-
-
-def _in_default_format(tensor: Tensor) -> Tensor:
-    """Custom gradients come out wrong for any other."""
-    if _is_nhwc(tensor):
-        tensor = Tensor(tensor)
-        tensor.format = "default"
-    return tensor
 
 
 class _Collective(Function):

@@ -10,8 +10,8 @@ from megengine.autodiff.grad_manager import GradManager, get_backwarding_grad_ma
 from megengine.utils.future import Future
 
 from mge_syncbn.comm.mpi import MpiGroup
-from mge_syncbn.frontends.megengine.cpu_ranks.collectives import values_of
 from mge_syncbn.frontends.megengine.groups import require_values
+from mge_syncbn.frontends.megengine.tensors import values_of
 
 
 def check_method(reduce_method: str) -> str:
