@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import faulthandler
 import functools
 import os
 import signal
@@ -35,6 +34,7 @@ from mge_syncbn.comm.mpi_round import (
 )
 from mge_syncbn.comm.native import LONGEST_NAP_MICROSECONDS, State
 from mge_syncbn.comm.protocol import LABEL_BYTES, NativeExchange, text_of
+from mge_syncbn.comm.watchdog import deadline
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -181,21 +181,20 @@ def _join() -> Job | None:
 
 
 def _wait_for_every_rank_to_join() -> tuple[ModuleType, Intracomm]:
-    # MPI_Init holds the GIL while it waits, so only a native watchdog can end it. Its traceback
-    # shows this function's name.
-    seconds = min(environment.timeout(), threading.TIMEOUT_MAX / 2)
-    faulthandler.dump_traceback_later(seconds, exit=True, file=2)
+    seconds = environment.timeout()
+    late = (
+        f"mge-syncbn: not every rank joined within {seconds:g} s ({environment.TIMEOUT_VARIABLE})"
+    )
     try:
-        from mpi4py import MPI
+        with deadline(seconds, late):  # MPI_Init holds the GIL while it waits
+            from mpi4py import MPI
 
-        return MPI, MPI.COMM_WORLD.Dup()
+            return MPI, MPI.COMM_WORLD.Dup()
     except ImportError as error:
         raise ImportError(
             "an MPI launcher started this process, but mpi4py cannot be imported, so its ranks "
             'cannot share statistics. Install the extra "mpi": pip install ".[mpi]"'
         ) from error
-    finally:
-        faulthandler.cancel_dump_traceback_later()
 
 
 def _end_the_job_on_uncaught_exceptions() -> None:

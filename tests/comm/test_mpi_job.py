@@ -1,5 +1,6 @@
 """Ranks that disagree: the whole job ends, says why, and no rank gets a mixed result."""
 
+import faulthandler
 import os
 import signal
 import sys
@@ -131,7 +132,17 @@ def never_join():
 
 def test_joining_has_the_deadline_too():
     error = failure_of(2, never_join, plain_mpiexec=True, env={"MGE_SYNCBN_TIMEOUT": "1"})
-    assert "wait_for_every_rank_to_join" in error
+    assert "not every rank joined within 1 s (MGE_SYNCBN_TIMEOUT)" in error
+
+
+def join_under_a_watchdog():
+    faulthandler.dump_traceback_later(3, exit=True)
+    gather()
+    stall()
+
+
+def test_joining_leaves_the_users_watchdog_alone():
+    assert "in stall" in failure_of(2, join_under_a_watchdog, plain_mpiexec=True)
 
 
 def catch_an_interruption():
