@@ -22,6 +22,20 @@ from mge_syncbn.cli import values
 from mge_syncbn.ir.types import DType
 from mge_syncbn.runtime.cpu import thread_count
 
+
+def _on_torch_models(name: str, settings: Settings) -> list[Table]:
+    if settings.framework != "torch":
+        raise NotApplicable("it runs torchvision's and timm's models")
+    from bench import torch_models
+
+    return getattr(torch_models, name)(settings)
+
+
+def _models(settings: Settings) -> list[Table]:
+    is_torch = settings.framework == "torch"
+    return _on_torch_models("steps", settings) if is_torch else networks.training(settings)
+
+
 SUITE_SHAPES = {"train": SHAPES, "add-relu": SHAPES, "odd": ODD_SHAPES}
 SUITES: dict[str, Callable[[Settings], list[Table]]] = {
     **{
@@ -30,9 +44,12 @@ SUITES: dict[str, Callable[[Settings], list[Table]]] = {
     },
     "half": layers.half_precision,
     "memory": networks.memory,
-    "models": networks.training,
+    "models": _models,
+    "chains": partial(_on_torch_models, "chains"),
+    "ranks": partial(_on_torch_models, "ranks"),
     "first-call": overheads.first_calls,
     "exchange": overheads.exchange,
+    "changing": overheads.changing,
 }
 
 
@@ -42,6 +59,8 @@ def _parser() -> argparse.ArgumentParser:
     option("suites", nargs="*", metavar="SUITE", help=f"all, or any of: {', '.join(SUITES)}")
     option("--shape", type=values.shape, action="append", default=[], help="add one: 8,64,56,56")
     option("--only", action="store_true", help="run only the shapes given with --shape")
+    option("--model", action="append", default=[], help="only this one: resnet50, timm/NAME")
+    option("--ranks", type=values.count, default=2, help="for ranks and exchange (default: 2)")
     option("--dtype", type=values.dtype, default=DType.FLOAT32, help="default: float32")
     option("--layout", type=values.layout, help="nchw or nhwc (default: both in PyTorch, or nchw)")
     option("--threads", type=values.count, help="default: OMP_NUM_THREADS, or all cores")
@@ -80,6 +99,8 @@ def _settings(parser: argparse.ArgumentParser, arguments: argparse.Namespace) ->
         arguments.peers,
         tuple(arguments.shape),
         arguments.only,
+        tuple(arguments.model),
+        arguments.ranks,
     )
 
 

@@ -6,8 +6,12 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
+
+from bench.settings import Settings
 
 Result = TypeVar("Result")
 
@@ -26,6 +30,30 @@ def in_new_process(
         if finished.returncode:
             raise RuntimeError(f"a measuring process failed:\n{finished.stderr}")
         return pickle.loads(Path(folder, "0").read_bytes())
+
+
+def _in_gloo_group(call: Callable[[], Result], store: str, ranks: int, rank: int) -> Result:
+    from torch import distributed
+
+    distributed.init_process_group("gloo", store, world_size=ranks, rank=rank)
+    result = call()
+    distributed.destroy_process_group()
+    return result
+
+
+def rank_environment(settings: Settings) -> dict[str, str]:
+    threads = max(1, settings.threads // settings.ranks)
+    return {"OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": "lo"}
+
+
+def on_gloo_ranks(call: Callable[[], Result], settings: Settings) -> Result:
+    """The first rank's result."""
+    count, environment = settings.ranks, rank_environment(settings)
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(count) as pool:
+        store = Path(folder, "store").as_uri()
+        calls = [partial(_in_gloo_group, call, store, count, rank) for rank in range(count)]
+        first, *_ = pool.map(in_new_process, calls, [environment] * count)
+    return first
 
 
 if __name__ == "__main__":

@@ -1,19 +1,18 @@
 """Suites on what comes besides the kernels: compiling, and the exchange between ranks."""
 
+import itertools
 import tempfile
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib.util import find_spec
-from pathlib import Path
 
 from bench import models
-from bench.framework import Layer, load
-from bench.isolated import in_new_process
+from bench.framework import Layer, Step, load
+from bench.isolated import in_new_process, on_gloo_ranks, rank_environment
 from bench.layers import USAGES
 from bench.networks import noise, training_step
 from bench.settings import NotApplicable, Settings, Shape
-from bench.tables import OURS, Row, Table
+from bench.tables import OURS, Ratio, Row, Table
 from bench.timing import Runner, medians, repeating, seconds_each
 from mge_syncbn.cli.values import format_shape
 
@@ -26,7 +25,8 @@ NOVELTIES = {
 RESNET_IMAGES = (2, 3, 64, 64)  # small, so that compiling stands out
 
 EXCHANGE_SHAPES = ((2, 64, 8, 8), (2, 256, 14, 14), (2, 2048, 7, 7))
-EXCHANGE_BATCH = 100  # fixed, since both ranks must make the same calls
+SHARED = "shared memory"
+EXCHANGE_BATCH = 100  # fixed, since all ranks must make the same calls
 
 
 def _first_call_excess(run: Runner) -> float:
@@ -77,7 +77,7 @@ def first_calls(settings: Settings) -> list[Table]:
 
 
 def _exchange_rows(settings: Settings, groups: Mapping[str, Mapping[str, object]]) -> list[Row]:
-    """`groups` gives the module's options for "two ranks" and for "alone"."""
+    """`groups` gives the module's options for SHARED and for "alone"."""
     rows = []
     for shape in settings.shapes(EXCHANGE_SHAPES):
         runners = {
@@ -89,7 +89,7 @@ def _exchange_rows(settings: Settings, groups: Mapping[str, Mapping[str, object]
         forward = {name: times[f"{name} forward"] for name in groups}
         backward = {name: times[f"{name} both"] - forward[name] for name in groups}
         for way, values in (("forward", forward), ("backward", backward)):
-            values["added"] = values["two ranks"] - values["alone"]
+            values["added"] = values[SHARED] - values["alone"]
             rows.append(Row(f"{format_shape(shape)}, {way}", values))
     return rows
 
@@ -110,31 +110,58 @@ def _over_mpi(settings: Settings) -> list[Row]:
     from mge_syncbn import distributed
 
     alone = distributed.new_group([distributed.get_rank()])
-    return _exchange_rows(settings, {"two ranks": {}, "alone": {"group": alone}})
+    return _exchange_rows(settings, {SHARED: {}, "alone": {"group": alone}})
 
 
-def _over_gloo(settings: Settings, store: Path, rank: int) -> list[Row]:
+def _over_gloo(settings: Settings) -> list[Row]:
     from torch import distributed
 
-    distributed.init_process_group("gloo", store.as_uri(), world_size=2, rank=rank)
+    from mge_syncbn.frontends.torch.transports import transport_for
+
     alone, _ = distributed.new_subgroups(1)
-    rows = _exchange_rows(settings, {"two ranks": {}, "alone": {"process_group": alone}})
-    distributed.destroy_process_group()
-    return rows
+    library = distributed.new_group()
+    # As for ranks on several hosts.
+    vars(transport_for(library, load("torch").tensor(noise((1,))).device))["_mailbox"] = None
+    groups = {SHARED: None, "gloo": library, "alone": alone}
+    return _exchange_rows(settings, {name: {"process_group": g} for name, g in groups.items()})
 
 
 def exchange(settings: Settings) -> list[Table]:
-    variables = {"OMP_NUM_THREADS": str(max(1, settings.threads // 2)), "GLOO_SOCKET_IFNAME": "lo"}
     if settings.framework == "torch":
-        with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2) as pool:
-            ranks = [partial(_over_gloo, settings, Path(folder, "store"), rank) for rank in (0, 1)]
-            library, (rows, _) = "gloo", pool.map(in_new_process, ranks, [variables] * 2)
+        rows = on_gloo_ranks(partial(_over_gloo, settings), settings)
     elif find_spec("mpi4py"):
-        library, rows = "MPI", in_new_process(partial(_over_mpi, settings), variables, ranks=2)
+        environment = rank_environment(settings)
+        rows = in_new_process(partial(_over_mpi, settings), environment, settings.ranks)
     else:
         raise NotApplicable('ranks over MPI need the extra "mpi"')
     notes = [
-        "alone: both ranks at work, each with its own statistics",
+        "alone: all ranks at work, each with its own statistics",
+        f"added: {SHARED}, less alone",
         "backward: forward + backward, less forward",
     ]
-    return [Table("exchange", f"the layer on two {library} ranks", rows, [], notes=notes)]
+    return [Table("exchange", f"the layer on {settings.ranks} ranks", rows, [], "µs", notes)]
+
+
+def changing(settings: Settings) -> list[Table]:
+    """No momentum comes twice. The image sizes take turns, and average the repeated one."""
+    framework, (batch, channels, *_) = load(settings.framework), EXCHANGE_SHAPES[0]
+    module, usage = framework.ours.SyncBatchNorm(channels), USAGES["train"]
+
+    def step_for(height: int, width: int) -> Step:
+        x = framework.tensor(noise((batch, channels, height, width)))
+        return framework.step(Layer(module, module), usage, [x], x)
+
+    sizes = [(h, w) for h in range(2, 40) for w in range(2, 40) if 48 <= h * w <= 80]
+    same, others = step_for(8, 8), itertools.cycle([step_for(*size) for size in sizes])
+    momentums = (0.5 + 1 / count for count in itertools.count(3))
+
+    def with_new_momentum() -> None:
+        module.momentum = next(momentums)
+        same()
+
+    steps = {"repeated": same, "momentum": with_new_momentum, "size": lambda: next(others)()}
+    same()
+    runners = {name: repeating(step, framework.wait) for name, step in steps.items()}
+    rows = [Row(format_shape(EXCHANGE_SHAPES[0]), medians(runners, settings.rounds))]
+    ratios = [Ratio(f"a new {n}", [n], "repeated", is_gain=False) for n in ("momentum", "size")]
+    return [Table("changing", "a setting that changes at every step", rows, ratios, "µs")]

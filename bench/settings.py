@@ -54,6 +54,8 @@ class Settings:
     peers: str  # "all", "fast" or "none"
     extra_shapes: tuple[Shape, ...]
     only_extra_shapes: bool
+    models: tuple[str, ...] = ()  # in place of a suite's own
+    ranks: int = 2
 
     def shapes(self, defaults: tuple[Shape, ...]) -> list[Shape]:
         return list(dict.fromkeys((() if self.only_extra_shapes else defaults) + self.extra_shapes))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 OURS, COPY = "ours", "copy"
-SCALES = {"ms": 1e3, "MB": 1e-6}  # from seconds and bytes
+SCALES = {"ms": 1e3, "µs": 1e6, "MB": 1e-6}  # from seconds and bytes
 LARGE_BYTES = 50e6
 
 
