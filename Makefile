@@ -1,14 +1,24 @@
 # Every target sets up what it needs. MegEngine ends at Python 3.10 and NumPy 1, so PyTorch and
-# NumPy 2 get an environment of their own.
+# NumPy 2 get an environment of their own, with the newest release.
 MEGENGINE := .venv
 TORCH := .venv-torch
+OLDEST_TORCH := .venv-torch-oldest
 UV := .venv-uv/bin/uv
 
-.PHONY: test demo bench lint
+.PHONY: test test-megengine test-torch test-oldest-torch demo bench lint
 
+# The two suites run side by side.
 test: $(MEGENGINE)/.installed $(TORCH)/.installed
+	$(MAKE) --jobs 2 --output-sync --keep-going test-megengine test-torch
+
+test-megengine: $(MEGENGINE)/.installed
 	$(MEGENGINE)/bin/pytest $(ARGS)
+
+test-torch: $(TORCH)/.installed
 	$(TORCH)/bin/pytest $(ARGS)
+
+test-oldest-torch: $(OLDEST_TORCH)/.installed
+	$(OLDEST_TORCH)/bin/pytest tests/frontends/torch tests/stored $(ARGS)
 
 demo: $(MEGENGINE)/.installed
 	$(MEGENGINE)/bin/python examples/digits.py $(ARGS)
@@ -28,15 +38,19 @@ $(MEGENGINE)/.installed: pyproject.toml | $(MEGENGINE)/pyvenv.cfg
 	touch $@
 
 $(TORCH)/.installed: pyproject.toml | $(TORCH)/pyvenv.cfg
-	$(TORCH)/bin/pip install --editable ".[torch,cuda,test]" torch==2.13.0
+	$(UV) pip install --python $(TORCH) --upgrade --editable ".[torch,cuda,test,models]"
+	touch $@
+
+$(OLDEST_TORCH)/.installed: pyproject.toml | $(OLDEST_TORCH)/pyvenv.cfg
+	$(UV) pip install --python $(OLDEST_TORCH) --editable ".[torch,test,models]" "torch==2.11.*"
 	touch $@
 
 # uv finds each Python, and downloads one that the machine lacks.
 $(MEGENGINE)/pyvenv.cfg: | $(UV)
 	$(UV) venv --seed --python 3.10 $(MEGENGINE)
 
-$(TORCH)/pyvenv.cfg: | $(UV)
-	$(UV) venv --seed --python 3.11 $(TORCH)
+$(TORCH)/pyvenv.cfg $(OLDEST_TORCH)/pyvenv.cfg: | $(UV)
+	$(UV) venv --seed --python 3.11 $(@D)
 
 $(UV):
 	python3 -m venv .venv-uv
