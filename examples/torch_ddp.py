@@ -1,18 +1,21 @@
-"""Train with two images on each rank, beside one process that sees the joined batch.
+"""Train torchvision's ResNet-18 on two images a rank, beside one process with the joined batch.
 
-torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/torch_ddp.py
+torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/torch_ddp.py [--compile]
 """
 
+import argparse
 import copy
 
 import torch
 from torch import Tensor, nn
 from torch import distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+from torchvision.models import resnet18
 
 from mge_syncbn.torch import convert_sync_batchnorm
 
-IMAGES_PER_RANK, CLASSES, STEPS = 2, 4, 30
+IMAGES_PER_RANK, CLASSES, STEPS = 2, 4, 12
+IMAGE = (3, 40, 40)
 
 
 def train_step(
@@ -26,25 +29,25 @@ def train_step(
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--compile", action="store_true", help="use torch.compile")
+    arguments = parser.parse_args()
     dist.init_process_group("gloo")
     rank, ranks = dist.get_rank(), dist.get_world_size()
     torch.manual_seed(0)  # every rank draws the same model and batches
-    patterns = torch.randn(CLASSES, 3, 8, 8)
-    alone = nn.Sequential(
-        nn.Conv2d(3, 8, 3, bias=False),
-        nn.BatchNorm2d(8),
-        nn.SiLU(),
-        nn.Flatten(),
-        nn.Linear(8 * 6 * 6, CLASSES),
-    )
-    model = DistributedDataParallel(convert_sync_batchnorm(copy.deepcopy(alone), fuse=True))
-    optimizer, optimizer_alone = (torch.optim.SGD(m.parameters(), lr=0.02) for m in (model, alone))
+    # In float32, training soon magnifies the rounding in which any two runs differ.
+    torch.set_default_dtype(torch.float64)
+    patterns = torch.randn(CLASSES, *IMAGE)
+    alone = resnet18(num_classes=CLASSES)
+    model = DistributedDataParallel(convert_sync_batchnorm(copy.deepcopy(alone)))
+    model = torch.compile(model) if arguments.compile else model
+    optimizer, optimizer_alone = (torch.optim.SGD(m.parameters(), lr=0.003) for m in (model, alone))
 
     if rank == 0:
         print(f"step  {ranks} ranks  one process")
     for step in range(STEPS):
         labels = torch.randint(CLASSES, (ranks * IMAGES_PER_RANK,))
-        images = patterns[labels] + torch.randn(len(labels), 3, 8, 8) / 2
+        images = patterns[labels] + torch.randn(len(labels), *IMAGE) / 2
         loss = train_step(model, optimizer, images.chunk(ranks)[rank], labels.chunk(ranks)[rank])
         dist.all_reduce(loss)
         if rank == 0:

@@ -199,7 +199,7 @@ def _running_updates(
     updated = {}
     momentum = 1 - read(buffers["momentum"]) if "momentum" in buffers else MOMENTUM
     if "count" in buffers:
-        updated["count"] = count = read(buffers["count"]) + minimum(size, 1)
+        updated["count"] = count = read(buffers["count"]) + select(size > 0, 1, 0)
         momentum = 1 / count if variant.is_cumulative else momentum
 
     # Too few values have no variance, so one rule covers them and overflows alike.

@@ -9,6 +9,7 @@ from mge_syncbn.frontends.torch.convert import (
     fusion_report,
     revert_sync_batchnorm,
 )
+from mge_syncbn.frontends.torch.join import joinable
 from mge_syncbn.frontends.torch.layer import normalize
 from mge_syncbn.frontends.torch.modules import (
     ABN,
@@ -27,6 +28,7 @@ __all__ = [
     "SyncBatchNorm",
     "convert_sync_batchnorm",
     "fusion_report",
+    "joinable",
     "revert_sync_batchnorm",
     "sync_batch_norm",
 ]

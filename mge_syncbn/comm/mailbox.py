@@ -20,7 +20,7 @@ import numpy as np
 
 from mge_syncbn.codegen.builder import I8, I16, I32, I64, PTR, Pointer, Value
 from mge_syncbn.comm.native import Emitter, State, Word
-from mge_syncbn.comm.protocol import DIGEST_BYTES, LABEL_BYTES
+from mge_syncbn.comm.protocol import DIGEST_BYTES, LABEL_BYTES, NativeExchange, make_label
 
 ROOM = 1 << 17  # bytes of a message that one round carries
 STANDING_IN = -1  # the length of a message that is all zeros, and agrees with any label
@@ -122,9 +122,12 @@ class Mailbox(State):
         self.leave = weakref.finalize(self, os.close, descriptor)
         self.leave.atexit = False  # a framework's queue may still hold exchanges
 
-    @property
-    def has_met_others(self) -> bool:
-        """Whether any rank brought a message of its own to the last round."""
+    def stand_in(self) -> bool:
+        """Bring zeros to one round, and say whether any rank brought more."""
+        exchange = NativeExchange(self.words[Word.FUNCTION])
+        label = make_label("a wait for the others to run out of data")
+        if exchange(self.address, label, label, label, STANDING_IN, 0):  # no message is touched
+            raise self.error()
         return bool(self.words[MET_OTHERS])
 
     def error(self) -> BaseException:

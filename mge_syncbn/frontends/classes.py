@@ -33,7 +33,7 @@ class Layer:
     num_features: int
     stats_mode: str | None = None
     is_invertible = False
-    layer_name = ""  # in the model, once that is converted
+    layer_name = ""  # in the model once that is converted; until then, after where it was built
     _has_settings = True  # false where names such as `activation` are a converted layer's own
 
     def _setting(self, name: str, default: Any = None) -> Any:
@@ -43,6 +43,11 @@ class Layer:
         """Whether the layer is a norm and no more."""
         activation = self._setting("activation")
         return not self.is_invertible and (activation is None or _is_identity(activation))
+
+    def _name_in_messages(self) -> str:
+        """With the layer's own activation, but not a fused one, in which ranks may differ."""
+        activation = "" if self._is_plain() else f" with {str(self._setting('activation')).lower()}"
+        return f"layer {self.layer_name}{activation}" if self.layer_name else ""
 
     def _stated_width(self) -> int | None:
         """For a layer without tensors, which otherwise decide. A stock one would take any width."""

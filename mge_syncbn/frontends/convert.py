@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 from mge_syncbn.frontends.classes import Classes, Origin
 from mge_syncbn.frontends.fusion.plans import Planner
 from mge_syncbn.frontends.fusion.report import report
+from mge_syncbn.frontends.names import name_by_birthplace
 
 Module = Any
 
@@ -65,7 +66,7 @@ class Converter(ABC):
             if self._is_stock_norm(module):
                 self._convert_layer(module)
             if isinstance(module, self.classes.ours):
-                module.layer_name = name
+                module.layer_name = name or module.layer_name or name_by_birthplace(id(group))
                 if group is not None:
                     setattr(module, self.group_attribute, group)
         if fuse:
@@ -163,7 +164,7 @@ class Converter(ABC):
         return None
 
     def _revert_layer(self, layer: Module) -> None:
-        added = ["_origin", "layer_name", "_has_settings", "__module__"]
+        added = ["_origin", "layer_name", "_caller", "_has_settings", "__module__"]
         added += self.settings if layer._has_settings else []
         made_from = vars(self.class_of(layer)).get("_made_from", self.classes.ours)
         if issubclass(made_from, self.classes.ours):

@@ -97,9 +97,9 @@ def test_a_value_that_is_not_finite_spoils_only_its_channel(device, layout, pois
 class InPlaceCall(GuardedCall):
     """Outputs take the memory of the inputs that they replace."""
 
-    def _launch(self, step, slots):
-        own = {k: slots[k].copy("K") for k in step.reads}  # the backward pass still needs x
-        inputs = {b.name: own[k] for b, k in zip(step.segment.inputs, step.reads, strict=True)}
+    def _launch(self, program, leg, reads, call):
+        own = [array.copy("K") for array in reads]  # the backward pass still needs x
+        inputs = {buffer.name: array for buffer, array in zip(leg.reads, own, strict=True)}
         replaced = {"y": "x", "dx": "dy"} | {f"new_{name}": name for name in inputs}
         fresh = GuardedCall._allocate
 
@@ -108,7 +108,7 @@ class InPlaceCall(GuardedCall):
                 reused = inputs.get(replaced.get(buffer.name))
                 return fresh(self, buffer) if reused is None else reused
 
-        return Reusing(**vars(self))._launch(step, own)
+        return Reusing(**vars(self))._launch(program, leg, own, call)
 
 
 @both_layouts

@@ -11,6 +11,7 @@ from mge_syncbn.frontends.megengine.routes import current_mode, device_for
 from mge_syncbn.frontends.megengine.site import EAGER
 from mge_syncbn.frontends.megengine.tensors import describe, format_of
 from mge_syncbn.frontends.megengine.transports import transport_for
+from mge_syncbn.frontends.names import restart_counts
 from mge_syncbn.ir.types import MAX_NDIM
 from mge_syncbn.layer import ALONE, Options, prepare
 from mge_syncbn.runtime.program import Call
@@ -28,6 +29,7 @@ def normalize(
     backend: str,
     caller: str = "",
 ) -> Tensor:
+    restart_counts()
     mode, momentum = current_mode(), None
     if isinstance(options.momentum, RawTensor):
         # Outside a trace its value is known, and can be checked like any number's.

@@ -16,6 +16,7 @@ from mge_syncbn.frontends.megengine.groups import AnyGroup
 from mge_syncbn.frontends.megengine.layer import normalize
 from mge_syncbn.frontends.megengine.routes import BACKENDS
 from mge_syncbn.frontends.megengine.tensors import known_shape
+from mge_syncbn.frontends.names import name_by_birthplace
 from mge_syncbn.frontends.signatures import abn_arguments, check_naive_order
 from mge_syncbn.layer import ALONE, Options, check_options, describe_extras
 
@@ -51,6 +52,7 @@ class SyncBatchNorm(Layer, M.SyncBatchNorm):
         self.activation, self.activation_param = activation, activation_param
         value = momentum.item() if isinstance(momentum, Tensor) else momentum
         check_options(self._options(True, value, eps))
+        self.layer_name = name_by_birthplace(num_features, id(group))
 
     def _options(
         self,
@@ -97,8 +99,8 @@ class SyncBatchNorm(Layer, M.SyncBatchNorm):
         sized = mean if weight is None else weight
         width = self._stated_width() if sized is None else max(known_shape(sized), default=1)
         options = self._options(training, self.momentum, self.eps, activation, width)
-        backend = self._setting("backend", "auto")
-        return normalize(inp, residual, weight, bias, mean, var, options, self._peers(), backend)
+        where = self._peers(), self._setting("backend", "auto"), self._name_in_messages()
+        return normalize(inp, residual, weight, bias, mean, var, options, *where)
 
     def _batch_norm(
         self,
@@ -119,9 +121,8 @@ class SyncBatchNorm(Layer, M.SyncBatchNorm):
         is_over_batch = running_mean is not None or known_shape(inp)[1] == self.num_features
         group = self._peers() if self.training and is_over_batch else ALONE
         options = self._options(training, momentum, eps, activation)
-        return normalize(
-            inp, residual, weight, bias, running_mean, running_var, options, group, "auto"
-        )
+        where = group, "auto", self._name_in_messages()
+        return normalize(inp, residual, weight, bias, running_mean, running_var, options, *where)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from mge_syncbn.frontends.names import restart_counts
 from mge_syncbn.ir.types import DType
 from mge_syncbn.runtime.cpu import cpu
 from mge_syncbn.runtime.kernel import Device, preferred_layout
@@ -138,6 +139,7 @@ def launch(
     operation: Operation, call: Call, operands: Sequence[Tensor], in_place: bool = False
 ) -> Sequence[Tensor]:
     """All the slots. Updates are written over their operands, and `in_place`, y over x."""
+    restart_counts()
     allocator = Allocator(operation, operands, call)
     ready = _as_kernels_take_them(operation, operands, call, allocator)
     overwrites = operation.updates | {len(operands): 0} if in_place else operation.updates

@@ -85,7 +85,7 @@ def _run_from_graph(*arguments: Any) -> Tensor:
     )
     tensors = (x, residual, weight, bias, mean, var, None, count)
     route = graph_ops.route_for(group, caller, anchor)
-    return _run(tensors, Options(*options), traced_transport(group, ranks, x), "", route)
+    return _run(tensors, Options(*options), traced_transport(group, ranks, x.device), "", route)
 
 
 # Exported programs hold these schemas. The options are the fields of `Options`.
@@ -115,7 +115,7 @@ def _run_watched(tensors: Tensors, options: Options, group: Any, caller: Caller)
     if mode or (is_exporting() and not updates and peers is None):
         return normalize_with_stock_ops(tensors, check_options(options))
     if not (is_dynamo_compiling() or is_exporting()):
-        return _run(tensors, options, transport_for(peers, x), caller.text, through_op)
+        return _run(tensors, options, transport_for(peers, x.device), caller.text, through_op)
     ops = torch.ops.mge_syncbn
     op = ops.layer_in_place.default if options.is_invertible else ops.layer.default
     others = graph_ops.peer_arguments(group, peers, caller.encoded)
@@ -142,5 +142,5 @@ def normalize(
         group = ALONE
     if is_watched(x):
         return _run_watched(tensors, options, group, caller)
-    transport = None if group is ALONE else transport_for(live_group(group), x)
+    transport = None if group is ALONE else transport_for(live_group(group), x.device)
     return _run(tensors, options, transport, caller.text, launch)

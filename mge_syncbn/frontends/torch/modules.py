@@ -6,7 +6,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from mge_syncbn.frontends.classes import Classes, Layer, Origin
+from mge_syncbn.frontends.names import name_by_birthplace
 from mge_syncbn.frontends.signatures import abn_arguments, check_naive_order
+from mge_syncbn.frontends.torch.callers import NOBODY, Caller
 from mge_syncbn.frontends.torch.groups import either_group, restore_group, save_group
 from mge_syncbn.frontends.torch.layer import normalize
 from mge_syncbn.frontends.torch.private import BatchNormBase, LazyNormBase, NormBase, let_ddp_take
@@ -20,6 +22,8 @@ class SyncBatchNorm(Layer, NormBase):
 
     Without an activation it is an `nn.BatchNorm2d`, for input with any number of axes.
     """
+
+    _caller = NOBODY
 
     def __init__(
         self,
@@ -42,6 +46,12 @@ class SyncBatchNorm(Layer, NormBase):
         self.process_group = process_group
         self.activation, self.activation_param = activation, activation_param
         check_options(self._options(True, self.momentum, self.eps))
+        self.layer_name = name_by_birthplace(num_features, id(process_group))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "layer_name":
+            self._caller = Caller(self._name_in_messages())
 
     def _options(
         self,
@@ -92,7 +102,9 @@ class SyncBatchNorm(Layer, NormBase):
         width = self._stated_width() if sized is None else sized.numel()
         options = self._options(training, self.momentum, self.eps, activation, width)
         group = self._peers() if self.training else ALONE
-        return normalize(input, residual, weight, bias, mean, var, count, options, group)
+        return normalize(
+            input, residual, weight, bias, mean, var, count, options, group, self._caller
+        )
 
     def _batch_norm(
         self,
@@ -114,7 +126,16 @@ class SyncBatchNorm(Layer, NormBase):
         group = self._peers() if self.training and is_over_batch else ALONE
         options = self._options(training, momentum, eps, activation)
         return normalize(
-            input, residual, weight, bias, running_mean, running_var, None, options, group
+            input,
+            residual,
+            weight,
+            bias,
+            running_mean,
+            running_var,
+            None,
+            options,
+            group,
+            self._caller,
         )
 
     def __getstate__(self) -> dict[str, Any]:

@@ -53,9 +53,9 @@ def live_groups() -> Iterable[Any]:
     return distributed_c10d._world.pg_map
 
 
-def timeout_of(group: Any) -> timedelta:
+def timeout_of(group: Any, device: torch.device) -> timedelta:
     """A group's timeout can be set, but not read."""
-    return group._get_backend(torch.device("cpu")).options._timeout
+    return group._get_backend(device).options._timeout
 
 
 # Tools find batch norms by these classes, and no public class is common to them all.

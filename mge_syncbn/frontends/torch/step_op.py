@@ -60,7 +60,7 @@ def _run(
     ranks: int,
     caller: Tensor | None,
 ) -> tuple[Tensor, ...]:
-    operation, transport = _named(name), traced_transport(group, ranks, operands[0])
+    operation, transport = _named(name), traced_transport(group, ranks, operands[0].device)
     call = Call(tuple(shape), numbers, transport, callers.decode(caller))
     slots = launch(operation, call, operands + updated)
     return _filled_up([slots[slot] for slot in _made(operation)], count)

@@ -57,7 +57,7 @@ def _run_from_graph(
     body: str, inputs: list[Tensor | None], numbers: list[float], *peers: Any
 ) -> list[Tensor]:
     group, ranks, caller, anchor, _ = peers
-    transport = traced_transport(group, ranks, next(filter(torch.is_tensor, inputs)))
+    transport = traced_transport(group, ranks, next(filter(torch.is_tensor, inputs)).device)
     route = graph_ops.route_for(group, caller, anchor)
     return _run(parse_record(body), inputs, numbers, transport, route)
 
@@ -82,4 +82,4 @@ def call_subgraph(record: Record, inputs: Sequence[Any], group: Any) -> tuple[Te
         if route and (is_dynamo_compiling() or is_exporting()):
             others = graph_ops.peer_arguments(group, peers, None)
             return tuple(torch.ops.mge_syncbn.subgraph(record.text, tensors, numbers, *others))
-    return tuple(_run(record, tensors, numbers, transport_for(peers, present[0]), route))
+    return tuple(_run(record, tensors, numbers, transport_for(peers, present[0].device), route))

@@ -27,6 +27,7 @@ class OverTorch:
         self.size: int = group.size()
         self.name: str = group.group_name
         self._lock = threading.RLock()
+        self._twin: Any = None  # a group of the same ranks, for exchanges alone
 
     @property
     def group(self) -> Any:
@@ -50,7 +51,7 @@ class OverTorch:
 
         members = dist.get_process_group_ranks(group)
         if mailbox := open_mailbox(gather, exchange_function, group.rank(), members):
-            mailbox.set_timeout(timeout_of(group).total_seconds())
+            mailbox.set_timeout(timeout_of(group, self._device).total_seconds())
         return mailbox
 
     @cached_property
@@ -74,7 +75,27 @@ class OverTorch:
 
     def exchange(self, message: Tensor, label: bytes, rows: int) -> Tensor:
         with self._lock:
-            return self._wire.exchange(self.group, message, label, rows)
+            return self._wire.exchange(self._twin or self.group, message, label, rows)
+
+    def apart_from_gradients(self) -> "OverTorch":
+        """Every rank calls this, so that exchanges need keep no order with other collectives."""
+        if self._mailbox is None and self._twin is None:
+            group = self.group
+            self._twin = dist.new_group(
+                dist.get_process_group_ranks(group),
+                timeout_of(group, self._device),
+                dist.get_backend(group),
+                use_local_synchronization=self.size < dist.get_world_size(),
+            )
+        return self
+
+    def stand_in(self) -> None:
+        """Bring nothing to every exchange, until all ranks do."""
+        is_needed = True
+        while is_needed:
+            with self._lock:
+                mailbox = self._mailbox
+                is_needed = mailbox.stand_in() if mailbox else self._wire.stand_in(self._twin)
 
 
 _transports: weakref.WeakKeyDictionary[Any, dict[torch.device, OverTorch]]
@@ -82,20 +103,20 @@ _transports = weakref.WeakKeyDictionary()
 os.register_at_fork(after_in_child=_transports.clear)  # a child must not write its parent's slots
 
 
-def transport_for(group: Any, like: Tensor) -> OverTorch | None:
+def transport_for(group: Any, device: torch.device) -> OverTorch | None:
     """`group` comes from `live_group`."""
     if group is None:
         return None
     try:
-        return _transports[group][like.device]
+        return _transports[group][device]
     except KeyError:
-        transport = OverTorch(group, like.device)
-        return _transports.setdefault(group, {}).setdefault(like.device, transport)
+        transport = OverTorch(group, device)
+        return _transports.setdefault(group, {}).setdefault(device, transport)
 
 
-def traced_transport(name: str | None, ranks: int, like: Tensor) -> OverTorch | None:
+def traced_transport(name: str | None, ranks: int, device: torch.device) -> OverTorch | None:
     """For a graph, which holds its group's name and size."""
-    transport = None if name is None else transport_for(group_named(name), like)
+    transport = None if name is None else transport_for(group_named(name), device)
     if (found := transport.size if transport else 1) != ranks:
         raise RuntimeError(
             f"this graph was traced for {ranks} rank(s), but the layer's group now has {found}: "

@@ -56,7 +56,7 @@ def _disagreement(group: Any, label: bytes | None) -> RuntimeError:
 
 class Wire:
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self._device, self.waits_for_verdicts = device, device.type == "cpu"
         self._zeros = torch.zeros(FIRST_ROOM, dtype=torch.float64, device=device)
         self._unread: list[tuple[bytes, Tensor]] = []
         self._on_their_way: tuple[tuple[bytes, ...], Tensor, Any] | None = None
@@ -72,7 +72,7 @@ class Wire:
             self._zeros = self._zeros.new_zeros(length)
         total = self._add(group, header, message, self._zeros[length:])
         headers, payload = total[:HEADER], total[HEADER : HEADER + length]
-        if self._device.type == "cpu":
+        if self.waits_for_verdicts:
             self._judge(group, label, headers.tolist())
             return payload
         return self._judge_later(group, label, header, headers, payload)

@@ -167,6 +167,24 @@ def test_ranks_that_disagree_about_the_layer_end_the_job():
         assert words in finished.stderr
 
 
+def layers_of_one_width(backend):
+    if distributed.get_rank() == 0:
+        SyncBatchNorm(3)
+    common = SyncBatchNorm(3, backend=backend)
+    layers = [SyncBatchNorm(3, backend=backend) for _ in range(2)]
+    step(common, *batch((4, 3, 2)))
+    print("agreed", flush=True)
+    step(layers[distributed.get_rank()], *batch((4, 3, 2)))
+    print("returned")
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_layers_of_one_width_are_told_apart(backend):
+    finished = try_on_ranks(2, layers_of_one_width, backend)
+    assert finished.returncode != 0 and finished.stdout.split() == ["agreed"] * 2
+    assert "built at test_ranks.py" in finished.stderr and "number 2" in finished.stderr
+
+
 def fail_in_the_queue_and_exit():
     x = Tensor(np.ones((2, 1, 3), "float32"))
     SyncBatchNorm(1)(x)

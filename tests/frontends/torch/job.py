@@ -35,15 +35,36 @@ def run_checks(ranks, checks, folder):
     return {name: "\n".join(texts) for name, texts in failures.items()}
 
 
+def jobs_of(jobs):
+    """A fixture and a test, for a module to keep. `jobs` maps counts of ranks to checks."""
+
+    @pytest.fixture(scope="module")
+    def failures(request, tmp_path_factory):
+        items = [item for item in request.session.items if item.module is request.module]
+        selected = [i.callspec.params["check"] for i in items if "failures" in i.fixturenames]
+        found = {}
+        for ranks, checks in jobs.items():
+            if checks := [check for check in checks if check in selected]:
+                found |= run_checks(ranks, checks, tmp_path_factory.mktemp("job"))
+        return found
+
+    @pytest.mark.parametrize("check", [check for checks in jobs.values() for check in checks])
+    def test_on_every_rank(check, failures):
+        assert not failures[check.__name__], failures[check.__name__]
+
+    return failures, test_on_every_rank
+
+
 def _main(folder, module, ranks, rank, *names):
     for name in names:
         # A new world for each, so that one's failure cannot leave messages for the next.
         store = dist.FileStore(f"{folder}/store-{name}", int(ranks))
-        timeout = timedelta(seconds=HANG_SECONDS)
+        timeout = timedelta(seconds=HANG_SECONDS / 2)
         dist.init_process_group(
             "gloo", store=store, rank=int(rank), world_size=int(ranks), timeout=timeout
         )
         torch.manual_seed(0)
+        torch.compiler.reset()
         try:
             getattr(import_module(module), name)(int(rank))
             dist.barrier()

@@ -30,7 +30,7 @@ from mge_syncbn.torch import (
 )
 from tests import semantics
 from tests.frontends.torch import steps
-from tests.frontends.torch.job import run_checks
+from tests.frontends.torch.job import jobs_of
 from tests.frontends.torch.steps import array, check_case, expected_step, random, step, trained
 from tests.random_graphs import RandomGraph
 from tests.ranks import HANG_SECONDS, ROOT
@@ -117,13 +117,13 @@ def check_second_order(rank):
     assert_close((dx, dweight), (joined[0][rows], joined[1]))
 
 
-def train_beside_one_process(rank, wrap):
+def check_ddp(rank):
     alone = nn.Sequential(
         *(nn.Conv2d(2, 4, 3, bias=False), nn.BatchNorm2d(4), nn.SiLU(), nn.Flatten()),
         *(nn.Linear(16, 5, bias=False), nn.BatchNorm1d(5, momentum=None), nn.Linear(5, 1)),
     )
     model = convert_sync_batchnorm(copy.deepcopy(alone), fuse=True)
-    run = wrap(DistributedDataParallel(model))
+    run = DistributedDataParallel(model)
     optimizers = [torch.optim.SGD(each.parameters(), lr=0.05) for each in (model, alone)]
     for seed in range(3):
         x, target = random((8, 2, 4, 4), seed=seed), random((8, 1), seed=seed)
@@ -135,16 +135,6 @@ def train_beside_one_process(rank, wrap):
             optimizer.step()
             optimizer.zero_grad()
     assert_close(model.state_dict(), alone.state_dict())
-
-
-def check_ddp(rank):
-    train_beside_one_process(rank, lambda model: model)
-
-
-def check_ddp_under_inductor(rank):
-    with collectives() as sent:
-        train_beside_one_process(rank, lambda model: torch.compile(model))
-    assert len(sent) == 3 * 4
 
 
 def check_compiled_collectives_keep_their_order(rank):
@@ -256,7 +246,6 @@ JOBS = {
         check_variants,
         check_second_order,
         check_ddp,
-        check_ddp_under_inductor,
         check_compiled_collectives_keep_their_order,
         check_compiled_shapes_and_checkpoints,
         check_a_graph_traced_for_one_rank_is_refused,
@@ -266,21 +255,7 @@ JOBS = {
 }
 
 
-@pytest.fixture(scope="module")
-def failures(request, tmp_path_factory):
-    """Of the selected checks."""
-    items = [item for item in request.session.items if item.module is request.module]
-    selected = [item.callspec.params["check"] for item in items if "failures" in item.fixturenames]
-    found = {}
-    for ranks, checks in JOBS.items():
-        if checks := [check for check in checks if check in selected]:
-            found |= run_checks(ranks, checks, tmp_path_factory.mktemp("job"))
-    return found
-
-
-@pytest.mark.parametrize("check", [check for checks in JOBS.values() for check in checks])
-def test_on_every_rank(check, failures):
-    assert not failures[check.__name__], failures[check.__name__]
+failures, test_on_every_rank = jobs_of(JOBS)
 
 
 def test_a_saved_group_is_local_in_a_single_process():

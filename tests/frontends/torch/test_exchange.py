@@ -1,0 +1,207 @@
+"""Ranks that disagree, run out of data, or lie on several hosts. Each check runs on every rank."""
+
+import copy
+import functools
+from unittest import mock
+
+import pytest
+import torch
+from torch import distributed as dist
+from torch import nn
+from torch.distributed.algorithms import Join
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+
+from mge_syncbn.comm.protocol import make_label
+from mge_syncbn.frontends.torch.transports import transport_for
+from mge_syncbn.frontends.torch.wire import FIRST_ROOM, HEADER, VERDICTS_AT_ONCE, Wire
+from mge_syncbn.torch import NaiveSyncBatchNorm, SyncBatchNorm, convert_sync_batchnorm, joinable
+from tests.frontends.torch.job import jobs_of
+from tests.frontends.torch.steps import assert_unchanged, random, state_of, trained
+from tests.frontends.torch.test_ranks import check_shards
+from tests.hosts import on_another_host
+
+CPU = torch.device("cpu")
+
+
+def on_each_transport(check):
+    """Runs `check(rank, group)` through the mailbox, and then through gloo."""
+
+    @functools.wraps(check)
+    def run(rank):
+        for is_one_host in (True, False):
+            group = dist.new_group()
+            with on_another_host(not is_one_host):
+                assert bool(transport_for(group, CPU).address) == is_one_host
+            check(rank, group)
+
+    return run
+
+
+def assert_refused(layer, x, *words):
+    state = state_of(layer)
+    with pytest.raises(RuntimeError) as raised:
+        layer(x)
+    assert all(word in str(raised.value) for word in words), raised.value
+    assert_unchanged(layer, state)
+
+
+@on_each_transport
+def check_layers_of_one_width_are_told_apart(rank, group):
+    x = random((4, 3, 2))
+    model = nn.ModuleDict({"left": nn.BatchNorm1d(3), "right": nn.BatchNorm1d(3)})
+    left, right = convert_sync_batchnorm(model, group).values()
+    assert_refused([left, right][rank], x, "left", "right", "rank 0", "rank 1")
+    compiled = torch.compile([left, right][rank], fullgraph=True, backend="aot_eager")
+    assert_refused(compiled, x, "left", "right")
+
+    layers = [SyncBatchNorm(3, process_group=group) for _ in range(2)]
+    assert_refused(layers[rank], x, "test_exchange.py", "number 2")
+    first = SyncBatchNorm(3, process_group=group)
+    second = SyncBatchNorm(3, process_group=group)
+    assert_refused([first, second][rank], x, "test_exchange.py")
+    check_shards(first, rank, [(2, 3, 2)] * 2)
+
+
+@on_each_transport
+def check_other_widths_variants_and_directions(rank, group):
+    def layer(width=3, kind=SyncBatchNorm, **options):
+        return kind(width, process_group=group, **options)
+
+    x = random((4, 3))
+    for wide in (5, 2 * FIRST_ROOM):
+        width = [3, wide][rank]
+        assert_refused(layer(width), random((4, width)), "3 channels", f"{wide} channels")
+    assert_refused(layer(kind=[SyncBatchNorm, NaiveSyncBatchNorm][rank]), x, "stats_mode")
+    assert_refused(layer(activation=["relu", "silu"][rank]), x, "relu", "silu")
+    assert_refused(layer(), x.to([torch.float32, torch.bfloat16][rank]), "float32", "bfloat16")
+
+    plain = layer(affine=False)
+    y = plain(x.clone().requires_grad_(rank == 0))
+    with pytest.raises(RuntimeError, match=r"(forward.*backward|backward.*forward) pass"):
+        y.sum().backward() if rank == 0 else plain(x)
+
+
+@on_each_transport
+def check_extra_layers_on_one_rank_raise_no_alarm(rank, group):
+    def network():
+        return nn.Sequential(*(SyncBatchNorm(3, process_group=group) for _ in range(2)))
+
+    if rank == 0:
+        extra = network()
+    model = network()
+    for _ in range(2):
+        if rank == 0:
+            extra.eval()(random((4, 3)))
+            model, extra = copy.deepcopy(model), network()
+        check_shards(model[1], rank, [(2, 3), (3, 3)])
+
+
+@on_each_transport
+def check_fusion_on_one_rank_only(rank, group):
+    stock = nn.Sequential(trained(nn.BatchNorm1d(3)), nn.SiLU())
+    model = convert_sync_batchnorm(copy.deepcopy(stock), group, fuse=rank == 0)
+    x, rows = random((6, 3, 2)).requires_grad_(), slice(3 * rank, 3 * rank + 3)
+    (expected,) = torch.autograd.grad(stock(x).square().sum(), x)
+    assert_close(torch.autograd.grad(model(x[rows]).square().sum(), x)[0][rows], expected[rows])
+
+
+def check_equal_blocks_share_a_compiled_graph(rank):
+    blocks = convert_sync_batchnorm(nn.Sequential(*(nn.BatchNorm1d(3) for _ in range(3))))
+    first, *others = (torch.compile(block, fullgraph=True, backend="aot_eager") for block in blocks)
+    check_shards(blocks[0], rank, [(2, 3)] * 2, run=first)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for block, run in zip(blocks[1:], others, strict=True):
+            check_shards(block, rank, [(2, 3)] * 2, run=run)
+
+
+@on_each_transport
+def check_join(rank, group):
+    width = FIRST_ROOM  # its message outgrows the room while a rank stands in
+    for counts, is_first in (((0, 2), False), ((3, 2), True), ((2, 2), False)):
+        torch.manual_seed(0)
+        alone = nn.Sequential(nn.Linear(2, width), nn.BatchNorm1d(width), nn.Linear(width, 1))
+        model = convert_sync_batchnorm(copy.deepcopy(alone.double()), group)
+        wrapper = DistributedDataParallel(model, process_group=group)
+        listed = [joinable(model), wrapper] if is_first else [wrapper, joinable(wrapper)]
+        with Join(listed):
+            for step in range(counts[rank]):
+                wrapper.zero_grad()
+                wrapper(random((3, 2), torch.float64, 2 * step + rank)).sin().sum().backward()
+        for step in range(max(counts)):
+            seeds = [2 * step + k for k in range(2) if step < counts[k]]
+            batch = torch.cat([random((3, 2), torch.float64, seed) for seed in seeds])
+            alone.zero_grad()
+            (alone(batch).sin().sum() / 2).backward()
+        assert_close(model.state_dict(), alone.state_dict())
+        if counts[rank] == max(counts):
+            assert_close(*([p.grad for p in each.parameters()] for each in (model, alone)))
+
+
+def check_a_gpu_reads_its_verdicts_later(rank):
+    """With CPU tensors in a GPU's place."""
+    wire, group, ones = Wire(CPU), dist.group.WORLD, torch.ones(3, dtype=torch.float64)
+    wire.waits_for_verdicts = False
+    with (
+        mock.patch.object(torch.cuda, "is_current_stream_capturing", lambda: False),
+        mock.patch.object(torch.cuda, "current_stream"),
+    ):
+        assert wire.exchange(group, ones, make_label(f"layer {rank}"), 1).isnan().all()
+        for _ in range(2 * VERDICTS_AT_ONCE - 2):
+            assert wire.exchange(group, ones, make_label("a layer"), 1).tolist() == [2] * 3
+        with pytest.raises(RuntimeError, match=f"is in layer {rank}, but .* in layer {1 - rank}"):
+            wire.exchange(group, ones, make_label("a layer"), 1)
+
+
+def check_a_mixed_sum_changes_no_statistic(rank):
+    layer, group = trained(SyncBatchNorm(3)), dist.group.WORLD
+    with on_another_host():
+        transport = transport_for(group, CPU)
+        assert transport.adds
+    state = state_of(layer)
+    with mock.patch.object(transport, "exchange", lambda message, *_: message * torch.nan):
+        assert layer(random((4, 3))).isnan().all()
+    assert_unchanged(layer, state)
+
+
+def check_eight_ranks_on_two_hosts(rank):
+    shapes = [((3 * k) % 4, 600, 2 + k) for k in range(8)]
+    neighbours, lengths, all_reduce = dist.new_group(range(5)), [], dist.all_reduce
+
+    def measured(tensor, group):
+        lengths.append(len(tensor))
+        all_reduce(tensor, group=group)
+
+    with on_another_host(rank >= 5), mock.patch.object(dist, "all_reduce", measured):
+        for dtype in (torch.float32, torch.float64):
+            layer, states = trained(SyncBatchNorm(600, dtype=dtype)), [None] * 8
+            check_shards(layer, rank, shapes, dtype, mean=100, tolerance=1e-5)
+            dist.all_gather_object(states, layer.state_dict())
+            assert_close(states, states[:1] * 8, rtol=0, atol=0)
+        assert lengths[:3] == [HEADER + FIRST_ROOM, HEADER + 1201, HEADER + 1201]
+        lengths.clear()
+        if rank < 5:
+            check_shards(SyncBatchNorm(600, process_group=neighbours), rank, shapes[:5])
+        assert not lengths
+
+
+failures, test_on_every_rank = jobs_of(
+    {
+        2: [
+            check_layers_of_one_width_are_told_apart,
+            check_other_widths_variants_and_directions,
+            check_extra_layers_on_one_rank_raise_no_alarm,
+            check_fusion_on_one_rank_only,
+            check_equal_blocks_share_a_compiled_graph,
+            check_join,
+            check_a_gpu_reads_its_verdicts_later,
+            check_a_mixed_sum_changes_no_statistic,
+        ],
+        8: [check_eight_ranks_on_two_hosts],
+    }
+)
+
+
+def test_joinable_needs_a_wrapper():
+    with pytest.raises(TypeError, match="one DistributedDataParallel, and found 0"):
+        joinable(SyncBatchNorm(3))
