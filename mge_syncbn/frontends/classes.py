@@ -31,6 +31,7 @@ class Layer:
 
     classes: ClassVar[type["Classes"]]
     num_features: int
+    activation: str | None
     stats_mode: str | None = None
     is_invertible = False
     layer_name = ""  # in the model once that is converted; until then, after where it was built
@@ -41,8 +42,9 @@ class Layer:
 
     def _is_plain(self) -> bool:
         """Whether the layer is a norm and no more."""
-        activation = self._setting("activation")
-        return not self.is_invertible and (activation is None or _is_identity(activation))
+        activation = self.activation if self._has_settings else None
+        is_identity = activation is None or str(activation).lower() == "identity"
+        return is_identity and not self.is_invertible
 
     def _name_in_messages(self) -> str:
         """With the layer's own activation, but not a fused one, in which ranks may differ."""
@@ -70,10 +72,6 @@ class Layer:
         super().__setattr__(name, value)
         if name in ("activation", "eps_mode") and "activation" in vars(self):
             self._choose_class()
-
-
-def _is_identity(activation: Any) -> bool:
-    return str(activation).lower() == "identity"
 
 
 class _Derived(type):

@@ -12,18 +12,20 @@ warning or a traceback still points at the model's own line.
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from types import FunctionType, MethodType
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 PLAN = "_fusion_plan"  # the attribute of a module that holds its `plans.Plan`
 
 
-class Step(NamedTuple):
+class Step:
     """What a call of a framework's function does to `operand`."""
 
-    kind: str  # an activation's name, "add" or "identity"
-    operand: Any
-    in_place: Any = False
-    argument: Any = None  # the activation's parameter, or the other summand
+    def __init__(
+        self, kind: str, operand: Any, in_place: Any = False, argument: Any = None
+    ) -> None:
+        self.kind = kind  # an activation's name, "add" or "identity"
+        self.operand, self.in_place = operand, in_place
+        self.argument = argument  # the activation's parameter, or the other summand
 
 
 Rule = Callable[..., Step | None]  # takes the arguments of the function that it describes
@@ -50,7 +52,7 @@ def _unwrap(value: Any) -> Any:
 
 
 _NUMBERS = (int, float)
-_PLAIN = {*_NUMBERS, bool, str, type(None), list, tuple, dict, range, slice, FunctionType}
+_PLAIN = {*_NUMBERS, bool, str, type(None), list, tuple, dict, range, slice, type, FunctionType}
 
 
 class Flow:
@@ -73,8 +75,9 @@ class Flow:
         """Whether calling `module` does more than its `forward`."""
         raise NotImplementedError
 
-    def may_be_child(self, module: Any, name: str) -> bool:
-        return True
+    def is_child(self, module: Any, name: str, value: Any) -> bool:
+        """Whether `value`, the attribute `name` of `module`, is a module."""
+        return isinstance(value, self.module)
 
     def can_add(self, x: Any, residual: Any) -> bool:
         """Whether the layer would add two tensors as the framework does."""
@@ -104,13 +107,14 @@ class Flow:
             deferred.value = self.run(deferred, activation)
             deferred.norm = deferred.x = deferred.residual = None
 
-    def defer(self, layer: Any, norm: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -> Any:
+    def defer(self, layer: Any, norm: Any, x: Any, args: Any, kwargs: Any) -> Any:
         """`norm(x, ...)`, a method of `layer` that can take a residual and an activation."""
-        x = self.result(x)
+        if self.waiting is not None or isinstance(x, Deferred):
+            x = self.result(x)
         if type(x) is not self.tensor or not layer._is_plain():
             return norm(x, *args, **kwargs)
-        self.waiting = Deferred((norm, args, kwargs), x)
-        return self.waiting
+        self.waiting = deferred = Deferred((norm, args, kwargs), x)
+        return deferred
 
     def result(self, value: Any) -> Any:
         self.flush()
@@ -120,7 +124,7 @@ class Flow:
         """An operand of something that cannot be folded in."""
         if self.waiting is not None and not self._is_plain(value):
             self.flush()
-        return _unwrap(value)
+        return _unwrap(value) if isinstance(value, Deferred) else value
 
     def values(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
         return tuple([self.value(value) for value in values])
@@ -147,22 +151,41 @@ class Flow:
             value.holders -= 1
 
     def bind(self, callee: Any, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
-        if not isinstance(callee, self.module):
-            return self.bind_function(callee, *args, **kwargs)
-        body = self.body_of(callee)
-        if body is None:
-            return self._bind_plainly(callee, args, kwargs)
-        return partial(body, self, callee, *args, **kwargs)
+        if isinstance(callee, self.module):
+            return self.bind_module(callee, args, kwargs)
+        return self.bind_function(callee, *args, **kwargs)
+
+    def bind_field(
+        self, owner: Any, name: str, callee: Any, /, *args: Any, **kwargs: Any
+    ) -> Callable[[], Any]:
+        if self.is_child(owner, name, callee):
+            return self.bind_module(callee, args, kwargs)
+        return self.bind_function(callee, *args, **kwargs)
+
+    def bind_module(self, module: Any, args: Any, kwargs: Any) -> Callable[[], Any]:
+        """Its rewritten `forward` takes part in this flow, if that is the same as a call."""
+        function, attributes = getattr(type(module), "forward", None), module.__dict__
+        plan = attributes.get(PLAN)
+        if plan is not None and plan.function is function:
+            body, entry = plan.body, plan.entry
+        else:
+            body, entry = self.stock_bodies.get(function), None
+        if body is not None and "forward" in attributes:
+            forward = attributes["forward"]
+            body = body if isinstance(forward, MethodType) and forward.__func__ is entry else None
+        if body is None or self.is_watched(module):
+            return self._bind_plainly(module, args, kwargs)
+        return partial(body, self, module, *args, **kwargs)
 
     def bind_function(self, callee: Any, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
         if self.waiting is not None:
             for function, rule in self.functions.items():
                 if callee is function:
                     if self._fold(rule(*args, **kwargs)):
-                        return self._folded(args)
+                        return (args[0] if self.waiting is None else self.waiting).itself
                     break
             if self._is_harmless(callee, args):
-                return partial(callee, *[_unwrap(arg) for arg in args], **kwargs)
+                return partial(callee, *map(_unwrap, args), **kwargs)
         return self._bind_plainly(callee, args, kwargs)
 
     def binder(self, receiver: Any, name: str) -> Callable[..., Callable[[], Any]]:
@@ -172,8 +195,9 @@ class Flow:
         ):
             return partial(self._bind_method, receiver, name)
         callee = getattr(self.owner(receiver, name), name)
-        is_child = isinstance(receiver, self.module) and self.may_be_child(receiver, name)
-        return partial(self.bind if is_child else self.bind_function, callee)
+        if isinstance(receiver, self.module):
+            return partial(self.bind_field, receiver, name, callee)
+        return partial(self.bind_function, callee)
 
     def bind_known(
         self, callee: Any, function: Any, body: Any, /, *args: Any, **kwargs: Any
@@ -206,20 +230,6 @@ class Flow:
         """Whether `operand` has become its activation."""
         return self.waiting is not None and self._fold(Step(activation, operand))
 
-    def body_of(self, module: Any) -> Any:
-        """The rewritten `forward` of `module`, if running that is the same as calling it."""
-        function, attributes = getattr(type(module), "forward", None), module.__dict__
-        plan = attributes.get(PLAN)
-        is_planned = plan is not None and plan.function is function
-        body = plan.body if is_planned else self.stock_bodies.get(function)
-        if body is None or self.is_watched(module):
-            return None
-        if "forward" not in attributes:
-            return body
-        forward = attributes["forward"]
-        is_ours = is_planned and isinstance(forward, MethodType) and forward.__func__ is plan.entry
-        return body if is_ours else None
-
     def _is_plain(self, value: Any) -> bool:
         """Whether Python's own operations on `value` are sure to leave tensors alone."""
         return type(value) in _PLAIN or isinstance(value, self.module)
@@ -227,9 +237,8 @@ class Flow:
     def _is_harmless(self, callee: Any, args: tuple[Any, ...]) -> bool:
         if callee is getattr or callee is hasattr:
             self.owner(*args[:2])
-            return True
-        if callee is len or callee is isinstance or callee is range:
-            self.values(args[:1])
+        if any(callee is function for function in (getattr, hasattr, len, isinstance, range)):
+            self.values(args)
             return True
         if not any(callee is function for function in self.harmless):
             return False
@@ -245,16 +254,13 @@ class Flow:
         self, tensor: Any, name: str, /, *args: Any, **kwargs: Any
     ) -> Callable[[], Any]:
         if self.waiting is not None and self._fold(self.methods[name](tensor, *args, **kwargs)):
-            return self._folded((tensor, *args))
+            return (tensor if self.waiting is None else self.waiting).itself
         return self._bind_plainly(getattr(self.result(tensor), name), args, kwargs)
 
     def _bind_plainly(self, callee: Any, args: Any, kwargs: Any) -> Callable[[], Any]:
-        self.flush()
-        return partial(callee, *[_unwrap(arg) for arg in args], **kwargs)
-
-    def _folded(self, args: tuple[Any, ...]) -> Callable[[], Any]:
-        """An activation has run the norm, whose output is then the first argument."""
-        return (args[0] if self.waiting is None else self.waiting).itself
+        if self.waiting is not None:
+            self.flush()
+        return partial(callee, *map(_unwrap, args), **kwargs)
 
     def _fold(self, step: Step | None) -> bool:
         """Make `step` part of the waiting norm, if nobody could tell."""
@@ -284,11 +290,13 @@ class Flow:
 def defer_forward(flow: Flow, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The body of our layers' `forward`."""
     if len(args) == 1 and not kwargs:
-        return flow.defer(layer, layer._normalize, *args)
+        return flow.defer(layer, layer._normalize, args[0], (), kwargs)
     flow.flush()
     return layer._normalize(*flow.values(args), **kwargs)
 
 
-def defer_batch_norm(flow: Flow, layer: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
+def defer_batch_norm(flow: Flow, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The body of `_batch_norm`, which a subclass calls in place of the framework's function."""
-    return flow.defer(layer, layer._batch_norm, x, *flow.values(args), **kwargs)
+    if not args:
+        return layer._batch_norm(**kwargs)
+    return flow.defer(layer, layer._batch_norm, args[0], flow.values(args[1:]), kwargs)

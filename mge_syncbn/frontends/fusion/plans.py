@@ -180,7 +180,7 @@ class Planner:
                     made[target] = cls._body(target, owner, made)
             return (target, made[target]) if made.get(target) else None
 
-        return rewrite(source, cls.flow, follow)
+        return rewrite(source, cls.flow, follow, kind)
 
 
 def _target(source: Source, callee: ast.expr, kind: type) -> tuple[Any, type | None]:
@@ -188,7 +188,7 @@ def _target(source: Source, callee: ast.expr, kind: type) -> tuple[Any, type | N
     first = source.function.__code__.co_varnames[:1]
     match callee:
         case ast.Attribute(value=ast.Name(id=name)) if (name,) == first:
-            return getattr(kind, callee.attr, None), kind
+            return getattr(kind, source.mangled(callee.attr), None), kind
         case ast.Attribute(value=ast.Call(func=ast.Name(id="super"), args=args)):
             start = source.resolve(args[0] if args else ast.Name("__class__"))
             if isinstance(start, type) and issubclass(kind, start):

@@ -1,7 +1,6 @@
 """What each norm of a model is fused with, or why not."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -24,12 +23,10 @@ def _dry(flow_class: type[Flow], outcomes: dict[int, list[str]], entered: set[in
         def can_activate(self, x: Any, activation: str) -> bool:
             return True
 
-        def defer(self, layer: Any, norm: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+        def defer(self, layer: Any, norm: Any, x: Any, args: Any, kwargs: Any) -> Any:
             self.flush()
-            if not layer._is_plain():
-                return UNKNOWN
             self.cause = None
-            return super().defer(layer, norm, Unknown())
+            return super().defer(layer, norm, Unknown(), (), {}) if layer._is_plain() else UNKNOWN
 
         def run(self, deferred: Deferred, activation: tuple[str, Any] | None) -> Any:
             steps = ["add"] * (deferred.residual is not None) + [*(activation or ())][:1]
@@ -37,17 +34,17 @@ def _dry(flow_class: type[Flow], outcomes: dict[int, list[str]], entered: set[in
             outcomes[id(deferred.norm[0].__self__)].append(", ".join(steps) or _UNFUSED + cause)
             return UNKNOWN
 
-        def bind(self, callee: Any, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
-            if isinstance(callee, self.module):
-                if self.body_of(callee) is not None:
-                    entered.add(id(callee))
-                elif any(arg is self.waiting for arg in args):
-                    self.cause = self.obstacle(callee) or f"{type(callee).__name__} follows"
-                else:
-                    self.cause = (
-                        self.cause or f"{type(callee).__name__} runs before its output is used"
-                    )
-            return super().bind(callee, *args, **kwargs)
+        def bind_module(self, module: Any, args: Any, kwargs: Any) -> Any:
+            name, earlier = type(module).__name__, self.cause
+            if any(arg is self.waiting for arg in args):
+                self.cause = self.obstacle(module) or f"{name} follows"
+            else:
+                self.cause = earlier or f"{name} runs before its output is used"
+            bound = super().bind_module(module, args, kwargs)
+            if bound.func is not module:
+                self.cause = earlier
+                entered.add(id(module))
+            return bound
 
         def add_plainly(self, left: Any, right: Any, in_place: bool) -> Any:
             is_known = isinstance(left, int | str) and type(right) is type(left)

@@ -1,6 +1,6 @@
 """Rewrite a function so that a `Flow` sees its calls and adds, and whatever else touches a value.
 
-    out = self.bn(x)         out = flow.binder(self, "bn")(flow.share(x))()
+    out = self.bn(x)         out = flow.bind_field(self, "bn", self.bn, flow.share(x))()
     out += x                 out = flow.add(out, x, True)
     return F.relu(out) * 2   return flow.value(flow.bind_function(F.relu, out)()) * 2
 
@@ -8,6 +8,7 @@ Control flow stays as written. An expression is *lazy* if it may give a `Deferre
 """
 
 import ast
+import inspect
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -21,6 +22,8 @@ FLOW = "_fusion_flow"  # the first parameter of a rewritten function
 
 _COMPREHENSIONS = (ast.ListComp, ast.GeneratorExp, ast.SetComp, ast.DictComp)
 _SCOPES = (ast.FunctionDef, ast.Lambda, *_COMPREHENSIONS)
+# These are part of the syntax around them, and may not be made an argument of a call.
+_SYNTAX = (ast.Starred, ast.Slice, ast.JoinedStr, ast.FormattedValue, ast.Tuple, ast.Constant)
 _UNFOLLOWED = {"Yield", "YieldFrom", "Await", "Match", "TryStar", "ClassDef", "AsyncFunctionDef"}
 _READS_VARIABLES = {"locals", "vars", "dir", "eval", "exec", "breakpoint"}
 VIEWS = {"children", "named_children", "items", "values", "keys"}  # iterating them runs nothing
@@ -33,21 +36,36 @@ def _load(name: str) -> ast.Name:
     return ast.Name(name, ast.Load())
 
 
-def _flow(method: str, *args: ast.expr, keywords: Any = ()) -> ast.Call:
-    return ast.Call(ast.Attribute(_load(FLOW), method, ast.Load()), list(args), list(keywords))
+def _flow(method: str, *args: ast.expr) -> ast.Call:
+    return ast.Call(ast.Attribute(_load(FLOW), method, ast.Load()), list(args), [])
 
 
 def _assign(name: str, value: ast.expr) -> ast.stmt:
     return ast.Assign([ast.Name(name, ast.Store())], value)
 
 
+def _is_binding_of(name: str, node: ast.Name | ast.arg) -> bool:
+    if isinstance(node, ast.arg):
+        return node.arg == name
+    return node.id == name and not isinstance(node.ctx, ast.Load)
+
+
 class _Rewriter:
-    def __init__(self, source: Source, flow: type[Flow], follow: Follower) -> None:
+    def __init__(
+        self, source: Source, flow: type[Flow], follow: Follower, kind: type | None
+    ) -> None:
         self.source, self.flow, self.follow = source, flow, follow
         self.constants: dict[str, Any] = {}
         scopes = (n for s in source.tree.body for n in ast.walk(s) if isinstance(n, _SCOPES))
         captured = {n.id for scope in scopes for n in ast.walk(scope) if isinstance(n, ast.Name)}
         self.lazy_names = source.local_names - captured
+        names = [n for n in ast.walk(source.tree) if isinstance(n, ast.Name | ast.arg)]
+        bindings = [n for n in names if _is_binding_of("self", n)]
+        self.kind = (
+            kind
+            if len(bindings) == 1 and source.function.__code__.co_varnames[:1] == ("self",)
+            else None
+        )
         self.last_reads = last_reads(Marker(self.lazy_names, self.function_name).visit(source.tree))
         # An exception must come from the statement that raises it, and a context must still hold.
         self.is_in_try = self.is_in_with = False
@@ -75,22 +93,16 @@ class _Rewriter:
             ):
                 return [self.store(name, self.lazy(value))]
             case ast.AugAssign(target=ast.Name(id=name), op=ast.Add()):
-                return [
-                    self.store(
-                        name, _flow("add", _load(name), self.lazy(node.value), ast.Constant(True))
-                    )
-                ]
+                total = _flow("add", _load(name), self.lazy(node.value), ast.Constant(True))
+                return [self.store(name, total)]
             case ast.AugAssign(target=ast.Name(id=name)):
                 node.value = self.strict(node.value)
                 return [_assign(name, _flow("value", _load(name))), node]
             case ast.Expr(value=ast.Constant()) | ast.Pass() | ast.Global() | ast.Nonlocal():
                 return [node]
             case ast.Expr():
-                return [
-                    ast.Expr(
-                        _flow("result" if self.is_in_try else "discard", self.lazy(node.value))
-                    )
-                ]
+                method = "result" if self.is_in_try else "discard"
+                return [ast.Expr(_flow(method, self.lazy(node.value)))]
             case ast.Return():
                 value = self.lazy(node.value or ast.Constant(None))
                 is_enclosed = self.is_in_try or self.is_in_with
@@ -109,14 +121,10 @@ class _Rewriter:
                 self.children(node).body.append(ast.copy_location(ast.Expr(_flow("flush")), node))
                 self.is_in_try, self.is_in_with = outer
                 return [flush, node]
-            case ast.FunctionDef():
+            case ast.AnnAssign(value=ast.expr() as value):
+                return [flush, ast.Assign([self.strict(node.target)], self.strict(value))]
+            case ast.FunctionDef() | ast.AnnAssign():
                 return [flush, node]
-            case ast.AnnAssign():
-                return (
-                    [flush, ast.Assign([self.strict(node.target)], self.strict(node.value))]
-                    if node.value
-                    else [node]
-                )
         return [flush, self.children(node)]
 
     def store(self, name: str, value: ast.expr) -> ast.stmt:
@@ -146,13 +154,14 @@ class _Rewriter:
     def strict(self, node: ast.expr) -> ast.expr:
         """The value of `node`, after the waiting norm has run if an operation on it could tell."""
         is_target = not isinstance(getattr(node, "ctx", ast.Load()), ast.Load)
-        if is_target or isinstance(
-            node, ast.Starred | ast.Slice | ast.JoinedStr | ast.FormattedValue
-        ):
+        if is_target or isinstance(node, _SYNTAX):
             return self.children(node)
-        if isinstance(node, ast.Tuple | ast.Constant):
-            return self.children(node)
-        return ast.copy_location(_flow("value", self.unchecked(node)), node)
+        if isinstance(node, ast.BoolOp | ast.Compare | ast.UnaryOp):
+            return self.lazy(node)  # its operands have been seen to
+        checked: ast.expr = _flow("value", self.unchecked(node))
+        if isinstance(node, ast.Attribute) and self.is_field(node):  # spare the call
+            checked = ast.IfExp(_flow("waiting").func, checked, node)
+        return ast.copy_location(checked, node)
 
     def lazy(self, node: ast.expr) -> ast.expr:
         return ast.copy_location(self.expression(node), node)
@@ -166,7 +175,9 @@ class _Rewriter:
                 return _flow("share", node)
             case ast.Name() | ast.Lambda():
                 return node
-            case ast.Attribute() if self.source.resolve(node) is not UNRESOLVED:
+            case ast.Attribute() if (
+                self.is_field(node) or self.source.resolve(node) is not UNRESOLVED
+            ):
                 return node
             case ast.Attribute(value=ast.Call() as call) if self.is_super(call):
                 node.value = self.call(call)
@@ -186,13 +197,12 @@ class _Rewriter:
                 node.left = self.unchecked(node.left)
                 return node
             case ast.ListComp() | ast.GeneratorExp() | ast.SetComp() | ast.DictComp():
-                iterables = [generator.iter for generator in node.generators]
-                for generator in node.generators:
-                    generator.iter = ast.Constant(None)
-                for generator, iterable in zip(
-                    self.children(node).generators, iterables, strict=True
-                ):
-                    generator.iter = self.items(iterable)
+                loops = [(loop, loop.iter) for loop in node.generators]
+                for loop, _ in loops:
+                    loop.iter = ast.Constant(None)  # hidden from `children`
+                self.children(node)
+                for loop, iterable in loops:
+                    loop.iter = self.items(iterable)
                 return node
         return self.children(node)
 
@@ -211,6 +221,8 @@ class _Rewriter:
         """What binds the arguments of a call, and the arguments that it takes before those."""
         if known := self.follow(callee):
             return _flow("bind_known").func, [self.unchecked(callee), *map(self.constant, known)]
+        if isinstance(callee, ast.Attribute) and self.is_field(callee):
+            return _flow("bind_field").func, [_load("self"), self.attribute_name(callee), callee]
         found = self.source.resolve(callee)
         is_function = found is not UNRESOLVED and not isinstance(found, self.flow.module)
         if not isinstance(callee, ast.Attribute) or is_function or self.is_super(callee.value):
@@ -223,13 +235,18 @@ class _Rewriter:
         """`node`, for a use that keeps no hold of a `Deferred`."""
         return node if isinstance(node, ast.Name) else self.lazy(node)
 
+    def is_field(self, node: ast.Attribute) -> bool:
+        """Whether `node` reads an attribute of `self` that is no property."""
+        if not (self.kind and isinstance(node.value, ast.Name) and node.value.id == "self"):
+            return False
+        member = inspect.getattr_static(self.kind, self.source.mangled(node.attr), None)
+        return isinstance(member, FunctionType) or not hasattr(member, "__get__")
+
     def is_super(self, node: ast.expr) -> bool:
         return isinstance(node, ast.Call) and self.source.resolve(node.func) is super
 
     def attribute_name(self, node: ast.Attribute) -> ast.expr:
-        owner = self.source.class_name.lstrip("_")
-        is_private = owner and node.attr.startswith("__") and not node.attr.endswith("__")
-        return ast.Constant(f"_{owner}{node.attr}" if is_private else node.attr)
+        return ast.Constant(self.source.mangled(node.attr))
 
     def items(self, node: ast.expr) -> ast.expr:
         """What a loop runs over. No norm waits while an iterator runs code of its own."""
@@ -254,12 +271,15 @@ class _Rewriter:
         return _load(name)
 
 
-def rewrite(source: Source, flow: type[Flow], follow: Follower) -> FunctionType:
-    """The function's *body*: it takes a flow first, and its arguments and result may be lazy."""
+def rewrite(source: Source, flow: type[Flow], follow: Follower, kind: type | None) -> FunctionType:
+    """The function's *body*: it takes a flow first, and its arguments and result may be lazy.
+
+    `kind` is the class of `self`, if the function is a method.
+    """
     for node in ast.walk(source.tree):
         if type(node).__name__ in _UNFOLLOWED:
             raise Unreadable(f"has a {type(node).__name__} node")
         if isinstance(node, ast.Name) and node.id in _READS_VARIABLES - source.local_names:
             raise Unreadable(f"uses {node.id}()")
-    rewriter = _Rewriter(source, flow, follow)
+    rewriter = _Rewriter(source, flow, follow, kind)
     return source.build(rewriter.function(), rewriter.constants)

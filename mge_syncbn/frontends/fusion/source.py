@@ -31,6 +31,11 @@ class Source:
         code = self.function.__code__
         return {*code.co_varnames, *code.co_cellvars}
 
+    def mangled(self, name: str) -> str:
+        owner = self.class_name.lstrip("_")
+        is_private = owner and name.startswith("__") and not name.endswith("__")
+        return f"_{owner}{name}" if is_private else name
+
     def resolve(self, node: ast.expr) -> Any:
         """What a name from outside the function stands for now, as in `torch.nn.ReLU`."""
         if isinstance(node, ast.Attribute):

@@ -97,7 +97,7 @@ class TorchFlow(Flow):
     def is_watched(self, module: Any) -> bool:
         return has_hooks(module) or type(module).__call__ is not _CALL
 
-    may_be_child = staticmethod(is_child)
+    is_child = staticmethod(is_child)
 
     def can_add(self, x: Any, residual: Any) -> bool:
         if residual.is_nested or residual.layout != torch.strided or x.layout != torch.strided:

@@ -81,7 +81,7 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
-def is_child(module: nn.Module, name: str) -> bool:
+def is_child(module: nn.Module, name: str, value: Any) -> bool:
     """PyTorch 2.11 cannot trace `isinstance` on all that an attribute may hold."""
     return name in module._modules
 
