@@ -224,8 +224,6 @@ def layer_graph(
     stages = get_sync_bn_ops(device, dtype, variant.eps_mode, context.ndim, context.channels)
     values = {role: read(buffer) for role, buffer in buffers.items()}
     x, weight, bias = values["x"], values.get("weight", const(1)), values.get("bias", const(0))
-    if "residual" in values and "bias" not in values:
-        bias = EPS * 0  # a constant would vanish, and the product join the add without its rounding
     if variant.is_invertible and "weight" in values:
         weight = select(weight < 0, -weight, weight) + EPS  # |w|, whose slope at 0 is 1
 

@@ -73,7 +73,7 @@ class Frame:
                 case "size":
                     return self.size.to(F64)
                 case "sample":
-                    return self._sample(node, channel, lanes)
+                    return self._sample(node, channel, values)
                 case "sum_ranks":
                     # Earlier totals come first: nested loops would cost ranks ** depth.
                     earlier = {n: values(n) for n in walk(node.args) if n.op == "sum_ranks"}
@@ -100,7 +100,9 @@ class Frame:
         start = self.pointer(place.buffer) + self._count(place.offset)
         return start + channel if extent is Extent.CHANNEL else start
 
-    def _sample(self, node: Node, channel: Value, lanes: int) -> Value:
+    def _sample(self, node: Node, channel: Value, values: Expressions) -> Value:
+        lanes, parts = values.lanes, walk(node.args, lambda part: not part.is_full)
+        operands = {part: values(part) for part in parts if not part.is_full}
         result = Variable(self.code.constant(LLVM_TYPES[node.dtype], 0, lanes))
         with self.code.when(self.size > 0):
             position = (self.size.to(F64) * node.attr).to(I64)
@@ -112,5 +114,5 @@ class Frame:
                 first = self.pointer(buffer) + (row * self.inner + position % self.inner)
                 return self.code.join([first[self.inner * lane] for lane in range(lanes)])
 
-            result.value = self.element_values(lanes, {}, load)(*node.args)
+            result.value = self.element_values(lanes, operands, load)(*node.args)
         return result.value

@@ -48,7 +48,7 @@ def _sum(term: Node, forward: Container[Node]) -> Node:
         return known
     match term:
         case Node(op="mul", args=(g, Node(op="sub", args=(x, centre)))) if (
-            uncast(g).op == "load"
+            _is_input(g)
             and g.is_full
             and x.is_full
             and not centre.is_full
@@ -56,6 +56,13 @@ def _sum(term: Node, forward: Container[Node]) -> Node:
         ):
             return _covariance(g, x, centre)
     return make("sum", term, attr=IN_RUNS)
+
+
+def _is_input(g: Node) -> bool:
+    """A masked one counts, so that fusing the op that masks it changes no bit of the sum."""
+    if g.op == "select":
+        return all(arg.op == "const" or _is_input(arg) for arg in g.args[1:])
+    return uncast(g).op == "load"
 
 
 def _covariance(g: Node, x: Node, centre: Node) -> Node:
