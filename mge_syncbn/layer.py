@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from numbers import Real
 from typing import Any, NamedTuple
@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from mge_syncbn.choices import choice
 from mge_syncbn.codegen.jit import compiling
 from mge_syncbn.dsl.instantiate import Context
+from mge_syncbn.inversion import gives_input_back
+from mge_syncbn.ir.interpreter import Array
 from mge_syncbn.ir.types import Buffer, DType, Extent
 from mge_syncbn.runtime.operation import Operation, Source
 from mge_syncbn.stages import ACTIVATIONS, EPS_MODES, Centring, Variant, Weighting, layer_graph
@@ -194,6 +196,7 @@ def layer_operation(
     is_invertible: bool,
     is_synchronized: bool,
     has_float64: bool,
+    keeps_input: bool,
     *dtypes: Hashable,
 ) -> tuple[Operation, str]:
     """The operation, and its activation's name. The arguments are all that changes the code."""
@@ -213,7 +216,7 @@ def layer_operation(
     )
 
     settings = [variant.training, lacks_momentum, eps_mode, activation, stats_mode]
-    settings += [variant.is_invertible, is_synchronized, has_float64]
+    settings += [variant.is_invertible, is_synchronized, has_float64, keeps_input]
     names = (buffers[role].dtype if role in buffers else None for role in ROLES)
     # Fusion may differ between ranks, so a label says nothing of the activation or the residual.
     traits = [x_dtype.value, *["in place"] * variant.is_invertible]
@@ -222,6 +225,7 @@ def layer_operation(
     with compiling:
         # The graph holds no size, so it may be spelled for any number of axes and channels.
         graph, recovery = layer_graph(buffers, variant, Context(4, 2, is_synchronized), None)
+        recovery = () if keeps_input else recovery
         source = Source(
             json.dumps(["layer", *settings, *names]),
             ", ".join([graph.name, *traits]),
@@ -231,8 +235,27 @@ def layer_operation(
         return Operation(graph, source, updates=updates, recovery=recovery), activation
 
 
+def must_keep_input(
+    parameters: Sequence[Any],
+    values_of: Callable[[Any], Array | None],
+    options: Options,
+    dtype: Any,
+) -> bool:
+    """For in-place ABN, from its weight and bias. `values_of` gives None for what is not known."""
+    values = [None if parameter is None else values_of(parameter) for parameter in parameters]
+    if any(v is None and p is not None for v, p in zip(values, parameters, strict=True)):
+        return True
+    (weight, bias), (_, activation, _) = values, _spellings(options)
+    eps, _, param = _numbers(options, activation)
+    return not gives_input_back(weight, bias, eps, activation, param, DType.of(dtype))
+
+
 def prepare_unchecked(
-    dtypes: Sequence[Hashable], options: Options, is_synchronized: bool, has_float64: bool = True
+    dtypes: Sequence[Hashable],
+    options: Options,
+    is_synchronized: bool,
+    has_float64: bool = True,
+    keeps_input: bool = False,
 ) -> Prepared:
     """For a caller that knows that the shapes and devices pass `check_tensors`."""
     training, momentum, _, eps_mode, activation, _, stats_mode, is_invertible, _, _ = options
@@ -246,6 +269,7 @@ def prepare_unchecked(
             is_invertible,
             is_synchronized,
             has_float64,
+            keeps_input,
             *dtypes,
         )
     except TypeError:
@@ -259,9 +283,10 @@ def prepare(
     options: Options,
     is_synchronized: bool,
     has_float64: bool = True,
+    keeps_input: bool = False,
 ) -> Prepared:
     """Nothing has run if this raises."""
     is_synchronized = bool(is_synchronized and options.training)
     check_tensors(tensors, options, is_synchronized)
     dtypes = [tensor and tensor[1] for tensor in tensors]
-    return prepare_unchecked(dtypes, options, is_synchronized, has_float64)
+    return prepare_unchecked(dtypes, options, is_synchronized, has_float64, keeps_input)

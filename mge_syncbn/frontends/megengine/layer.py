@@ -9,11 +9,11 @@ from mge_syncbn.frontends.megengine.groups import AnyGroup
 from mge_syncbn.frontends.megengine.placement import from_site, place, to_site
 from mge_syncbn.frontends.megengine.routes import current_mode, device_for
 from mge_syncbn.frontends.megengine.site import EAGER
-from mge_syncbn.frontends.megengine.tensors import describe, format_of
+from mge_syncbn.frontends.megengine.tensors import describe, format_of, latest_values
 from mge_syncbn.frontends.megengine.transports import transport_for
 from mge_syncbn.frontends.names import restart_counts
 from mge_syncbn.ir.types import MAX_NDIM
-from mge_syncbn.layer import ALONE, Options, prepare
+from mge_syncbn.layer import ALONE, Options, must_keep_input, prepare
 from mge_syncbn.runtime.program import Call
 
 
@@ -46,7 +46,12 @@ def normalize(
     described = [like, *[None if t is None else describe(t) for t in tensors[1:]]]
     device, is_local = device_for(comp_node, backend, mode), group is ALONE or not options.training
     transport = None if is_local else transport_for(group, str(comp_node), device)
-    operation, numbers = prepare(described, options, bool(transport), device is not None)
+    # A trace will meet other weights.
+    keeps_input = options.is_invertible and (
+        mode is not EAGER or must_keep_input((weight, bias), latest_values, options, like[1])
+    )
+    has_float64 = device is not None
+    operation, numbers = prepare(described, options, bool(transport), has_float64, keeps_input)
 
     shapes = [description[0] for description in described if description]
     shapes += [shape, *[shapes[index] for index in operation.updates.values()]]

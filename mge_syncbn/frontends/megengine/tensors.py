@@ -66,3 +66,16 @@ def values_of(tensor: Tensor) -> NDArray[Any]:
         return widened(tensor.numpy())
     # For `numpy`, a trace would work the value out once more, with its slow shape inference.
     return widened(in_default_format(tensor)._dev_tensor().numpy().reshape(known_shape(tensor)))
+
+
+def latest_values(parameter: Tensor) -> NDArray[Any] | None:
+    """Without waiting for a GPU: there they are those of the call before, or None at first."""
+    if device_of(parameter).physical_locator[0] != "gpu":
+        return values_of(parameter)
+    return values_in_transit(parameter)
+
+
+def values_in_transit(parameter: Tensor) -> NDArray[Any] | None:
+    earlier = getattr(parameter, "_in_transit", None)
+    parameter._in_transit = parameter.detach().to("cpu0")
+    return None if earlier is None else values_of(earlier)

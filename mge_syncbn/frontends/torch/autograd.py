@@ -29,8 +29,6 @@ def apply(
     in_place: bool = False,
 ) -> Sequence[Tensor]:
     """Its results. Those that are not full-size are flat. `in_place`, y is written over x."""
-    if in_place and route is not launch:  # a tracer must see the write, and its gradient
-        return [operands[0].copy_(*apply(operation, call, operands, route))]
     if is_grad_enabled():
         wanted = tuple([operand.requires_grad for operand in operands])
         if True in wanted:
@@ -90,13 +88,25 @@ class _Recorded(torch.autograd.Function):
             is_noticed = route is launch and is_watched(last)
             return apply(backward, call, operands, through_op if is_noticed else route)
 
-        updates = (None,) * len(operation.updates)
-        kept = ctx.saved_tensors
+        updates, kept = (None,) * len(operation.updates), _kept(ctx, operation)
         gradients = tape.pull_back(operation, wanted, kept, cotangents + updates, zeros, run)
         for index in operation.scalar_operands:
             if gradients[index] is not None:
                 gradients[index] = gradients[index].sum(0, keepdim=True)
         return (*gradients, None)
+
+
+def _kept(ctx: Any, operation: Operation) -> Sequence[Tensor]:
+    try:
+        return ctx.saved_tensors
+    except RuntimeError as error:
+        if operation.source.refusal and "modified by an inplace" in str(error):
+            raise RuntimeError(
+                "a tensor that in-place ABN needs for backward was modified by an inplace "
+                "operation. The layer keeps only its output, so an op after it, such as "
+                "ReLU(inplace=True) or +=, must not overwrite that"
+            ) from error
+        raise
 
 
 @functools.lru_cache(maxsize=1024)

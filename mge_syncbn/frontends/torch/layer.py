@@ -11,28 +11,29 @@ from mge_syncbn.frontends.torch import graph_ops, private
 from mge_syncbn.frontends.torch.autograd import Route, apply
 from mge_syncbn.frontends.torch.callers import NOBODY, Caller
 from mge_syncbn.frontends.torch.groups import live_group
+from mge_syncbn.frontends.torch.in_place import latest_values, may_overwrite
 from mge_syncbn.frontends.torch.launch import launch
 from mge_syncbn.frontends.torch.step_op import through_op
 from mge_syncbn.frontends.torch.stock import normalize_with_stock_ops
 from mge_syncbn.frontends.torch.tensors import describe, describe_all
 from mge_syncbn.frontends.torch.transports import OverTorch, traced_transport, transport_for
 from mge_syncbn.frontends.torch.watchers import is_exporting, is_watched, needs_stock_ops
-from mge_syncbn.layer import ALONE, Options, check_options, check_tensors, prepare_unchecked
+from mge_syncbn.layer import (
+    ALONE,
+    Options,
+    check_options,
+    check_tensors,
+    must_keep_input,
+    prepare_unchecked,
+)
+from mge_syncbn.runtime.operation import Operation
 from mge_syncbn.runtime.program import Call
 
 Tensors = Sequence[Any]  # following ROLES, with None for those that are absent
 
 
-def _may_overwrite(x: Tensor) -> bool:
-    """Whether x is dense, and autograd would allow it and know of it."""
-    if not (x.is_contiguous() or x.movedim(1, -1).is_contiguous()):
-        return False
-    if x.is_inference():
-        return torch.is_inference_mode_enabled()
-    if not is_grad_enabled():
-        return not x.requires_grad  # reentrant checkpointing will read it again
-    base = private.overwritable_base(x)
-    return base is not None and not (base.is_leaf and base.requires_grad)
+def _dtypes(tensors: Tensors) -> list[Any]:
+    return [None if tensor is None else tensor.dtype for tensor in tensors]
 
 
 def _is_as_usual(tensors: Tensors, options: Options) -> bool:
@@ -55,8 +56,7 @@ def _run(
         check_tensors(describe_all(tensors), options, transport is not None)
         flat = (t if t is None or t.ndim == 1 else t.view(-1) for t in tensors[2:6])
         tensors = (*tensors[:2], *flat, *tensors[6:])
-    dtypes = [None if tensor is None else tensor.dtype for tensor in tensors]
-    operation, numbers = prepare_unchecked(dtypes, options, transport is not None)
+    operation, numbers = prepare_unchecked(_dtypes(tensors), options, transport is not None)
     x, operands = tensors[0], [tensor for tensor in tensors if tensor is not None]
     shape = x.shape
     if not options.training:
@@ -72,11 +72,34 @@ def _run(
         for index in operation.updates.values():
             operands[index] = operands[index].clone()
 
-    in_place = options.is_invertible and _may_overwrite(x)
-    (y,) = apply(operation, Call(shape, numbers, transport, caller), operands, route, in_place)
-    if in_place and route is launch and not y.requires_grad:
-        torch.autograd.graph.increment_version(y)
-    return y
+    call = Call(shape, numbers, transport, caller)
+    if options.is_invertible:
+        return _run_in_place(operation, call, operands, route, tensors, options)
+    return apply(operation, call, operands, route)[0]
+
+
+def _run_in_place(
+    operation: Operation,
+    call: Call,
+    operands: list[Tensor],
+    route: Route,
+    tensors: Tensors,
+    options: Options,
+) -> Tensor:
+    x, overwrites = operands[0], may_overwrite(operands[0])
+    is_recorded = is_grad_enabled() and any(operand.requires_grad for operand in operands)
+    # A traced graph will meet other weights, and its tracer must see the write.
+    if route is launch and not (
+        is_recorded and must_keep_input(tensors[2:4], latest_values, options, x.dtype)
+    ):
+        (y,) = apply(operation, call, operands, launch, overwrites)
+        if overwrites and not is_recorded:
+            torch.autograd.graph.increment_version(y)
+        return y
+    dtypes, is_synchronized = _dtypes(tensors), call.transport is not None
+    operation, _ = prepare_unchecked(dtypes, options, is_synchronized, keeps_input=True)
+    (y,) = apply(operation, call, [x.clone() if overwrites else x, *operands[1:]], route)
+    return x.copy_(y) if overwrites else y
 
 
 def _run_from_graph(*arguments: Any) -> Tensor:

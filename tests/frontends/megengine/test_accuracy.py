@@ -1,9 +1,18 @@
 import numpy as np
 import pytest
-from megengine import Tensor
+from megengine import Tensor, jit
 
-from mge_syncbn.module import InPlaceABNSync, SyncBatchNorm
-from tests.frontends.megengine.steps import batch, check_step, forward_and_backward, randomized
+from mge_syncbn.frontends.megengine.tensors import values_in_transit
+from mge_syncbn.module import InPlaceABN, InPlaceABNSync, SyncBatchNorm
+from tests.frontends.megengine.steps import (
+    batch,
+    check_step,
+    expected_on_ranks,
+    forward_and_backward,
+    randomized,
+    step,
+)
+from tests.reference import relative_error
 
 
 @pytest.mark.parametrize("shape", [(8, 3, 14, 14), (2000, 3), (2, 3, 300, 300)])
@@ -45,3 +54,23 @@ def test_identical_calls_give_identical_bits(backend):
     for results in rest:
         for actual, expected in zip(results, first, strict=True):
             assert actual is expected is None or np.array_equal(actual.numpy(), expected.numpy())
+
+
+@pytest.mark.parametrize("traces", [False, True])
+@pytest.mark.parametrize(("dtype", "bias"), [("float16", 0), ("float16", 0.1), ("float32", 3)])
+def test_in_place_abn_with_a_zero_weight(dtype, bias, traces):
+    layer, (x, dy) = InPlaceABN(2), batch((4, 2, 5, 5), dtype=dtype)
+    layer.weight *= 0
+    layer.bias += bias
+    run = jit.trace(forward_and_backward) if traces else forward_and_backward
+    (expected,) = expected_on_ranks(layer, [x], [dy * 100])
+    actual, tolerance = step(layer, x, dy * 100, run=run), 2e-3 if dtype == "float16" else 1e-5
+    assert relative_error(actual.dx, expected.dx) < tolerance
+    assert relative_error(actual.dweight.ravel(), expected.dweight) < tolerance
+
+
+def test_a_gpus_parameters_are_read_a_call_later():
+    weight = InPlaceABN(1).weight
+    assert values_in_transit(weight) is None
+    weight += 1
+    assert [values_in_transit(weight).item() for _ in range(2)] == [1, 2]

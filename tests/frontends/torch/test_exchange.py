@@ -15,7 +15,13 @@ from torch.testing import assert_close
 from mge_syncbn.comm.protocol import make_label
 from mge_syncbn.frontends.torch.transports import transport_for
 from mge_syncbn.frontends.torch.wire import FIRST_ROOM, HEADER, VERDICTS_AT_ONCE, Wire
-from mge_syncbn.torch import NaiveSyncBatchNorm, SyncBatchNorm, convert_sync_batchnorm, joinable
+from mge_syncbn.torch import (
+    InPlaceABNSync,
+    NaiveSyncBatchNorm,
+    SyncBatchNorm,
+    convert_sync_batchnorm,
+    joinable,
+)
 from tests.frontends.torch.job import jobs_of
 from tests.frontends.torch.steps import assert_unchanged, random, state_of, trained
 from tests.frontends.torch.test_ranks import check_shards
@@ -106,6 +112,12 @@ def check_fusion_on_one_rank_only(rank, group):
     assert_close(torch.autograd.grad(model(x[rows]).square().sum(), x)[0][rows], expected[rows])
 
 
+def check_in_place_abn_may_keep_x_on_one_rank_only(rank):
+    layer = trained(InPlaceABNSync(3, activation_param=0.5))
+    with mock.patch("mge_syncbn.frontends.torch.layer.must_keep_input", lambda *_: rank == 0):
+        check_shards(layer, rank, [(2, 3, 4), (3, 3, 4)])
+
+
 def check_equal_blocks_share_a_compiled_graph(rank):
     blocks = convert_sync_batchnorm(nn.Sequential(*(nn.BatchNorm1d(3) for _ in range(3))))
     first, *others = (torch.compile(block, fullgraph=True, backend="aot_eager") for block in blocks)
@@ -192,6 +204,7 @@ failures, test_on_every_rank = jobs_of(
             check_other_widths_variants_and_directions,
             check_extra_layers_on_one_rank_raise_no_alarm,
             check_fusion_on_one_rank_only,
+            check_in_place_abn_may_keep_x_on_one_rank_only,
             check_equal_blocks_share_a_compiled_graph,
             check_join,
             check_a_gpu_reads_its_verdicts_later,

@@ -1,13 +1,27 @@
 """In-place activated batch norm."""
 
+from unittest import mock
+
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.autograd import grad
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+from mge_syncbn.frontends.torch.in_place import values_in_transit
 from mge_syncbn.torch import InPlaceABN, InPlaceABNSync
-from tests.frontends.torch.steps import check_step, random, saved_by, trained
+from tests.frontends.torch.steps import (
+    TOLERANCES,
+    check_step,
+    expected_step,
+    random,
+    saved_by,
+    step,
+    trained,
+)
+from tests.reference import relative_error
 
 SHAPE = (4, 3, 5, 5)
 
@@ -91,6 +105,63 @@ def test_second_order_raises(training):
     (dx,) = grad(InPlaceABN(3).train(training)(x * 1), x, random(SHAPE), create_graph=True)
     with pytest.raises(RuntimeError, match="no second-order"):
         dx.square().sum().backward()
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "activation", "weight", "bias"),
+    [
+        (torch.bfloat16, "leaky_relu", 0, 0.1),
+        (torch.float16, "leaky_relu", 0, 0),
+        (torch.float32, "identity", 1e-4, 3),
+        (torch.float32, "elu", 8, -1),
+    ],
+    ids=str,
+)
+def test_gradients_where_the_output_cannot_be_inverted(dtype, activation, weight, bias, compiles):
+    torch.compiler.reset()
+    layer = InPlaceABN(3, activation=activation)
+    layer.weight.data[1], layer.bias.data[1] = weight, bias
+    x, dy = random(SHAPE, dtype), random(SHAPE, dtype, seed=1) * 100
+    (expected,) = expected_step(layer, [x], [dy])
+    run = torch.compile(layer, fullgraph=True, backend="aot_eager") if compiles else layer
+    actual = step(layer, x, dy, run=run)
+    assert relative_error(actual.dx[:, 1], expected.dx[:, 1]) < TOLERANCES[dtype]
+    assert relative_error(actual.dweight, expected.dweight) < TOLERANCES[dtype]
+    hidden = x.clone()
+    assert layer(hidden) is hidden
+
+
+@given(
+    st.sampled_from([*TOLERANCES]), st.sampled_from(["identity", "leaky_relu", "elu"]), st.data()
+)
+def test_gradients_are_accurate_for_any_weights(dtype, activation, data):
+    magnitudes = st.floats(-6, 1).map(lambda exponent: 10**exponent)
+    layer = InPlaceABN(1, activation=activation, dtype=torch.promote_types(dtype, torch.float32))
+    layer.weight.data.fill_(data.draw(magnitudes))
+    layer.bias.data.fill_(data.draw(magnitudes) * data.draw(st.sampled_from([-1, 0, 1])))
+    x = random((64, 1, 16), dtype)
+    dy = ((random(x.shape, seed=1) + x) * 100).to(dtype)
+    (expected,) = expected_step(layer, [x], [dy])
+    assert relative_error(step(layer, x, dy).dweight, expected.dweight) < 2 * TOLERANCES[dtype]
+
+
+def test_a_gpu_is_never_waited_for():
+    weight, event = torch.ones(3), mock.Mock()
+    with mock.patch.object(torch.cuda, "current_stream"):
+        torch.cuda.current_stream().record_event = lambda: event
+        event.query.return_value = False
+        assert values_in_transit(weight) is None and values_in_transit(weight) is None
+        weight += 1
+        event.query.return_value = True
+        assert [values_in_transit(weight)[0] for _ in range(2)] == [1, 2]
+    event.synchronize.assert_not_called()
+
+
+def test_overwriting_the_output_is_named():
+    y = InPlaceABN(3, activation="identity")(random(SHAPE).requires_grad_() * 1).relu_()
+    with pytest.raises(RuntimeError, match=r"in-place ABN.*ReLU\(inplace=True\)"):
+        y.sum().backward()
 
 
 def test_refusals():

@@ -1,0 +1,43 @@
+"""What in-place ABN may do with its input: overwrite it, and forget it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from mge_syncbn.frontends.torch import private
+from mge_syncbn.ir.interpreter import Array
+
+# For each parameter: the last copy that arrived, the next one, and the event of its arrival.
+_on_their_way = WeakIdKeyDictionary()
+
+
+def may_overwrite(x: Tensor) -> bool:
+    """Whether x is dense, and autograd would allow it and know of it."""
+    if not (x.is_contiguous() or x.movedim(1, -1).is_contiguous()):
+        return False
+    if x.is_inference():
+        return torch.is_inference_mode_enabled()
+    if not torch.is_grad_enabled():
+        return not x.requires_grad  # reentrant checkpointing will read it again
+    base = private.overwritable_base(x)
+    return base is not None and not (base.is_leaf and base.requires_grad)
+
+
+def latest_values(parameter: Tensor) -> Array | None:
+    """Without waiting for a GPU: there they are those of an earlier call, or None at first."""
+    if parameter.is_cpu:
+        return parameter.detach().double().numpy()
+    return None if torch.cuda.is_current_stream_capturing() else values_in_transit(parameter)
+
+
+def values_in_transit(parameter: Tensor) -> Array | None:
+    arrived: Any
+    arrived, copy, event = _on_their_way.get(parameter, (None, None, None))
+    if event is None or event.query():
+        arrived = None if copy is None else copy.double().numpy()
+        copy = parameter.detach().to("cpu", non_blocking=True, copy=True)
+        event = torch.cuda.current_stream(parameter.device).record_event()
+        _on_their_way[parameter] = arrived, copy, event
+    return arrived
