@@ -4,6 +4,12 @@ from typing import Any
 
 from torch import Tensor
 
+from mge_syncbn.frontends.torch.abn import (
+    active_group,
+    inplace_abn,
+    inplace_abn_sync,
+    set_active_group,
+)
 from mge_syncbn.frontends.torch.convert import (
     convert_sync_batchnorm,
     fusion_report,
@@ -26,10 +32,14 @@ __all__ = [
     "InPlaceABNSync",
     "NaiveSyncBatchNorm",
     "SyncBatchNorm",
+    "active_group",
     "convert_sync_batchnorm",
     "fusion_report",
+    "inplace_abn",
+    "inplace_abn_sync",
     "joinable",
     "revert_sync_batchnorm",
+    "set_active_group",
     "sync_batch_norm",
 ]
 

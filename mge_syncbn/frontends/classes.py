@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, ClassVar
 
-from mge_syncbn.frontends.fusion.source import Unreadable, names_in, source_of
+from mge_syncbn.frontends.fusion.source import Source, Unreadable, names_in, source_of
 
 
 @dataclass
@@ -106,6 +106,7 @@ class Classes:
     stock_norms: ClassVar[tuple[type, ...]]
     computing: ClassVar[tuple[type, ...]]  # those that define a `forward`, for ours to hide
     batch_norm: ClassVar[Callable[..., Any]]  # the function, in a staticmethod
+    replaced_calls: ClassVar[dict[str, str]] = {}  # a subclass's callees, and our methods for them
 
     @classmethod
     def extras(cls, base: type) -> dict[str, Any]:
@@ -160,14 +161,15 @@ class Classes:
             is_synchronized = is_passed_on = False
             for holder, name, names in _reachable(norm, owner, "forward", set()):
                 is_norm = issubclass(holder, cls.any_norm)
-                is_redirected = is_norm and name in vars(cls.converted(holder))
+                changed = vars(cls.converted(holder)).get(name) if is_norm else None
+                is_redirected = changed is not None and "batch_norm" not in names_in(changed)
                 is_bypass = "batch_norm" in names or ("forward" in names and "super" not in names)
                 if is_bypass and not is_redirected:
                     return (
                         f"{holder.__name__}.{name} goes past super().forward, and cannot be "
                         "redirected: that takes an undecorated method with its source"
                     )
-                is_synchronized |= is_redirected
+                is_synchronized |= changed is not None and "_batch_norm" in names_in(changed)
                 is_passed_on |= "forward" in names
             if not is_passed_on:
                 own = f"{owner.__name__}.forward calls neither super().forward nor batch_norm"
@@ -183,31 +185,35 @@ class Classes:
 
     @classmethod
     def _redirected(cls, norm: type) -> Iterator[tuple[str, FunctionType]]:
-        """The methods that call the framework's function or name a base class, now calling ours."""
-        bases = [base for base in norm.__mro__[1:] if issubclass(base, cls.any_norm)]
+        """The methods that would go past our layer, now calling it."""
+        bases: list[Any] = [base for base in norm.__mro__[1:] if issubclass(base, cls.any_norm)]
+        converted = {f"_converted{k}": cls.converted(base) for k, base in enumerate(bases)}
         for name, method in vars(norm).items():
             try:
                 source = source_of(method)
             except Unreadable:
                 continue
             calls = [node for node in ast.walk(source.tree) if isinstance(node, ast.Call)]
-            constants, is_changed = {}, False
-            for call in calls if name != "__init__" and method.__code__.co_argcount else ():
-                if source.resolve(call.func) is cls.batch_norm:
-                    layer = ast.Name(method.__code__.co_varnames[0], ast.Load())
-                    call.func, is_changed = ast.Attribute(layer, "_batch_norm", ast.Load()), True
-                for index, base in enumerate(bases):
-                    if (
-                        isinstance(call.func, ast.Attribute)
-                        and source.resolve(call.func.value) is base
-                    ):
-                        constants[f"_converted{index}"] = cls.converted(base)
-                        call.func.value, is_changed = (
-                            ast.Name(f"_converted{index}", ast.Load()),
-                            True,
-                        )
-            if is_changed:
-                yield name, source.build(ast.fix_missing_locations(source.tree), constants)
+            callees = {call: cls._our_callee(source, call.func, bases) for call in calls}
+            if name != "__init__" and any(callees.values()):
+                for call, callee in callees.items():
+                    call.func = ast.copy_location(callee or call.func, call.func)
+                yield name, source.build(ast.fix_missing_locations(source.tree), converted)
+
+    @classmethod
+    def _our_callee(cls, source: Source, callee: ast.expr, bases: list[type]) -> ast.expr | None:
+        def method(owner: str, name: str) -> ast.expr:
+            return ast.Attribute(ast.Name(owner, ast.Load()), name, ast.Load())
+
+        code = source.function.__code__
+        if source.resolve(callee) is cls.batch_norm and code.co_argcount:
+            return method(code.co_varnames[0], "_batch_norm")
+        if name := cls.replaced_calls.get(ast.unparse(callee)):
+            return method("self", name)
+        for index, base in enumerate(bases):
+            if isinstance(callee, ast.Attribute) and source.resolve(callee.value) is base:
+                return method(f"_converted{index}", callee.attr)
+        return None
 
 
 def _reachable(

@@ -91,6 +91,8 @@ class Planner:
     package: ClassVar[str]  # the framework's
     stock_classes: ClassVar[tuple[type, ...]]  # those of its modules that a chain can pass through
     layer_bodies: ClassVar[dict[Any, Any]]  # of our own layer's methods
+    # For a stock `forward` that hides what it does, a function that says the same in plain terms.
+    paraphrases: ClassVar[dict[Any, Any]] = {}
     copy_methods: ClassVar[dict[str, Any]] = {"__reduce_ex__": _reduce_fused}
 
     @classmethod
@@ -154,7 +156,10 @@ class Planner:
         shared = cls.flow.stock_bodies
         if not shared:
             plans = [cls.plan(kind) for kind in cls.stock_classes]
-            shared.update({plan.function: plan.body for plan in plans} | cls.layer_bodies)
+            bodies = {plan.function: plan.body for plan in plans}
+            with contextlib.suppress(Unreadable):
+                bodies |= {f: cls._body(same, None, {}) for f, same in cls.paraphrases.items()}
+            shared.update(bodies | cls.layer_bodies)
         return shared
 
     @classmethod

@@ -7,7 +7,9 @@ import ast
 import inspect
 import operator
 from collections.abc import ItemsView, Iterable, Iterator, KeysView, ValuesView
+from dataclasses import dataclass
 from functools import partial
+from itertools import repeat
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -32,6 +34,8 @@ _KNOWN = (int, float, str, type(None), list, tuple, dict, range, slice, type, su
 _KNOWN_CALLABLES = (FunctionType, BuiltinFunctionType, MethodType)
 _PURE = (len, range, isinstance, hasattr, enumerate, zip, reversed, list, tuple, str, super)
 _OPERATORS: dict[type, Any] = {
+    ast.In: lambda a, b: a in b,
+    ast.NotIn: lambda a, b: a not in b,
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
     ast.Is: operator.is_,
@@ -51,27 +55,36 @@ class _Return(Exception):
     pass
 
 
+@dataclass
 class Rehearsal:
-    """One call of a rewritten function. An unknown condition is taken to be `guess`."""
+    """One call of a rewritten function."""
 
-    def __init__(self, flow: Flow, source: Source, variables: dict[str, Any], guess: bool) -> None:
-        self.flow, self.source, self.variables, self.guess = flow, source, variables, guess
+    flow: Flow
+    source: Source
+    variables: dict[str, Any]
+    guess: bool  # what an unknown condition is taken to be
+    callers: tuple[Any, ...]
 
     @classmethod
-    def call(cls, bound: partial[Any], guess: bool) -> Any:
+    def call(cls, bound: partial[Any], guess: bool, callers: tuple[Any, ...] = ()) -> Any:
         """`bound` is a body with its arguments, of which the flow is the first."""
         body, (flow, *args) = bound.func, bound.args
         if "static" in vars(body):
             body, args = vars(body)["static"], args[1:]
         if "source" not in vars(body):
             return bound()  # one of the layer's own, which leaves it to the flow
-        arguments = inspect.signature(body).bind_partial(flow, *args, **bound.keywords)
-        arguments.apply_defaults()
+        source, this = vars(body)["source"], (body, *map(id, args[:1]))
+        if this in callers:
+            return UNKNOWN  # a guess might never end the recursion
         try:
-            source = vars(body)["source"]
-            cls(flow, source, dict(arguments.arguments), guess).block(source.tree.body)
+            arguments = inspect.signature(body).bind_partial(flow, *args, **bound.keywords)
+            arguments.apply_defaults()
+            variables = dict(arguments.arguments)
+            cls(flow, source, variables, guess, (*callers, this)).block(source.tree.body)
         except _Return as result:
             return result.args[0]
+        except (TypeError, AttributeError):  # a guess has led where no real call goes
+            return flow.result(UNKNOWN)
         return None
 
     def block(self, statements: list[ast.stmt]) -> None:
@@ -159,6 +172,8 @@ class Rehearsal:
                 )
             case ast.JoinedStr() | ast.FormattedValue():
                 return self.attempt(lambda *texts: "".join(map(str, texts)), *parts)
+            case ast.List(elts=[_, *_]):  # an empty one is there to be filled
+                return parts
             case ast.Tuple():
                 return tuple(parts)
         return UNKNOWN
@@ -177,8 +192,10 @@ class Rehearsal:
             if getattr(callee.func, "__self__", None) is self.flow:
                 return callee(*args, **kwargs)
             if callee.args[:1] == (self.flow,):
-                return self.call(callee, self.guess)
+                return self.call(callee, self.guess, self.callers)
             args, callee = list(callee.args), callee.func
+        if callee is zip and not all(isinstance(arg, Unknown) for arg in args):
+            args = [repeat(UNKNOWN) if isinstance(arg, Unknown) else arg for arg in args]
         if callee is getattr:
             return self.attribute(*args)
         is_view = not args and getattr(callee, "__name__", None) in VIEWS

@@ -46,6 +46,9 @@ def _dry(flow_class: type[Flow], outcomes: dict[int, list[str]], entered: set[in
                 entered.add(id(module))
             return bound
 
+        def items(self, iterable: Any) -> Any:
+            return self.value(iterable)
+
         def add_plainly(self, left: Any, right: Any, in_place: bool) -> Any:
             is_known = isinstance(left, int | str) and type(right) is type(left)
             return left + right if is_known else UNKNOWN

@@ -40,6 +40,16 @@ def _dropout(inp: Any, drop_prob: Any, training: Any = True) -> Step | None:
     return Step("identity", inp, True) if is_idle else None  # it returns its very input
 
 
+def _elemwise(module: Any, x: Any, y: Any = None, *more: Any) -> Any:
+    if y is None:
+        return F.relu(x) if module.method in ("relu", "RELU") else M.Elemwise.forward(module, x)
+    if module.method in ("add", "ADD") and not more:
+        return F.add(x, y)
+    if module.method in ("fuse_add_relu", "FUSE_ADD_RELU") and not more:
+        return F.relu(F.add(x, y))
+    return M.Elemwise.forward(module, x, y, *more)
+
+
 def _keeps_dtype(x: Tensor) -> bool:
     """Under autocast the layer's output is narrow, whatever its input is."""
     return not amp.enabled or dtype_of(x) == amp.low_prec_dtype
@@ -110,7 +120,10 @@ class MegEnginePlanner(Planner):
         SyncBatchNorm._batch_norm: defer_batch_norm,
     }
 
+    paraphrases: ClassVar[dict[Any, Any]] = {M.Elemwise.forward: _elemwise}
+
     @classmethod
     def can_hold_entry(cls, module: Any) -> bool:
         """A traced module saves the attributes of a built-in one, and could not save a method."""
-        return type(module) not in _BUILT_IN and super().can_hold_entry(module)
+        is_built_in = type(module) in _BUILT_IN or isinstance(module, SyncBatchNorm)
+        return not is_built_in and super().can_hold_entry(module)

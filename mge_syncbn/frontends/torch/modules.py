@@ -1,8 +1,9 @@
 """The layers as PyTorch modules."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn import functional as F
 
 from mge_syncbn.frontends.classes import Classes, Layer, Origin
@@ -11,7 +12,13 @@ from mge_syncbn.frontends.signatures import abn_arguments, check_naive_order
 from mge_syncbn.frontends.torch.callers import NOBODY, Caller
 from mge_syncbn.frontends.torch.groups import either_group, restore_group, save_group
 from mge_syncbn.frontends.torch.layer import normalize
-from mge_syncbn.frontends.torch.private import BatchNormBase, LazyNormBase, NormBase, let_ddp_take
+from mge_syncbn.frontends.torch.private import (
+    BatchNormBase,
+    LazyNormBase,
+    NormBase,
+    is_in_backward,
+    let_ddp_take,
+)
 from mge_syncbn.layer import ALONE, Options, check_options, describe_extras
 
 Activation = tuple[str, float | None]  # a name and a parameter
@@ -138,6 +145,11 @@ class SyncBatchNorm(Layer, NormBase):
             self._caller,
         )
 
+    def _count_batches(self, count: int) -> None:
+        """A converted subclass counts by itself, and must not when checkpointing runs it again."""
+        if is_dynamo_compiling() or not is_in_backward():
+            self.num_batches_tracked.add_(count)
+
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"process_group": save_group(self.process_group)}
 
@@ -171,6 +183,7 @@ class TorchClasses(Classes):
         *computing,
     )
     batch_norm = staticmethod(F.batch_norm)
+    replaced_calls: ClassVar[dict[str, str]] = {"self.num_batches_tracked.add_": "_count_batches"}
 
     @classmethod
     def extras(cls, base: Any) -> dict[str, Any]:

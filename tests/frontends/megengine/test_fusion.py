@@ -57,3 +57,12 @@ class TestFusion(FusionTests):
     def test_its_own_blocks_are_fused(self, calls):
         self.step(self.pair(M.Sequential(M.ConvBnRelu2d(3, 3, 1, bias=False)))[1])
         assert calls == ["relu"]
+
+    @pytest.mark.parametrize(
+        ("mode", "fused"), [("FUSE_ADD_RELU", "add, relu"), ("add", "add"), ("mul", "")]
+    )
+    def test_elemwise_modules(self, block, calls, mode, fused):
+        stock = block("return self.join(self.bn(x * x), x)")
+        stock.join = M.Elemwise(mode)
+        self.assert_same(*self.pair(stock))
+        assert calls == ["", fused]

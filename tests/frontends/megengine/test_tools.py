@@ -80,6 +80,16 @@ def test_a_traced_module_is_saved_and_folded(pair):
     assert not folded.graph.get_module_by_type(M.BatchNorm2d).as_list()
 
 
+class Doubled(M.BatchNorm2d):
+    def forward(self, x):
+        return super().forward(x) * 2
+
+
+def test_a_traced_module_saves_a_subclass():
+    model = convert_sync_batchnorm(M.Sequential(Doubled(3)))
+    assert_same(pickle.loads(pickle.dumps(trace_module(model, Tensor(IMAGES)))), Doubled(3))
+
+
 def test_a_dump_has_stocks_ops(pair):
     def ops_of(model):
         traced, file = jit.trace(model.__call__, capture_as_const=True), io.BytesIO()

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn.utils import fuse_conv_bn_eval
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from mge_syncbn import torch as layers
 from tests.frontends.torch.steps import random, saved_by, trained
@@ -89,6 +90,15 @@ def test_fx_keeps_each_layer_whole(pair):
     traced = torch.fx.symbolic_trace(copy.deepcopy(model))
     for training in (False, True):
         assert_close(traced.train(training)(X), model.train(training)(X))
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_a_checkpointed_timm_layer_sees_each_batch_once(use_reentrant):
+    stock = timm.layers.BatchNormAct2d(3, momentum=None)
+    layer = layers.convert_sync_batchnorm(copy.deepcopy(stock))
+    checkpoint(layer, X.clone().requires_grad_(), use_reentrant=use_reentrant).sum().backward()
+    stock(X)
+    assert_close(layer.state_dict(), stock.state_dict())
 
 
 @pytest.mark.parametrize("strict", [False, True])
