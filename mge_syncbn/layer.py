@@ -59,7 +59,7 @@ class Prepared(NamedTuple):
 
 
 def _number(name: str, value: Any, low: float, high: float, wanted: str) -> float:
-    if type(value) is not float and not isinstance(value, Real):
+    if not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     if not (low <= float(value) <= high and math.isfinite(value)):
         raise ValueError(f"{name} must be {wanted}, not {value}")
@@ -68,15 +68,21 @@ def _number(name: str, value: Any, low: float, high: float, wanted: str) -> floa
 
 def _numbers(options: Options, activation: str) -> tuple[float, float, float]:
     """eps, momentum as the weight of the new batch, and the parameter of `activation`."""
-    momentum, param = 0.0, ACTIVATIONS[activation].default_param
-    if options.momentum is not None:
-        momentum = _number("momentum", options.momentum, 0, 1, "between 0 and 1")
+    eps, momentum, param = options.eps, options.momentum, options.activation_param
+    if not (type(eps) is float and 0 <= eps < math.inf):
+        eps = _number("eps", eps, 0, math.inf, "finite and not negative")
+    if momentum is None:
+        momentum = 0.0
+    else:
+        if not (type(momentum) is float and 0 <= momentum <= 1):
+            momentum = _number("momentum", momentum, 0, 1, "between 0 and 1")
         momentum = momentum if options.momentum_weighs_new else 1 - momentum
-    if options.activation_param is not None:
-        param = _number("activation_param", options.activation_param, -math.inf, math.inf, "finite")
+    if param is None:
+        return eps, momentum, ACTIVATIONS[activation].default_param
+    param = _number("activation_param", param, -math.inf, math.inf, "finite")
     if options.is_invertible and activation != "identity" and param <= 0:
         raise _not_invertible(activation, param)
-    return _number("eps", options.eps, 0, math.inf, "finite and not negative"), momentum, param
+    return eps, momentum, param
 
 
 def _not_invertible(activation: str, param: float | None = None) -> ValueError:
@@ -256,7 +262,7 @@ def prepare_unchecked(
     is_synchronized: bool,
     has_float64: bool = True,
     keeps_input: bool = False,
-) -> Prepared:
+) -> tuple[Operation, tuple[float, ...]]:
     """For a caller that knows that the shapes and devices pass `check_tensors`."""
     training, momentum, _, eps_mode, activation, _, stats_mode, is_invertible, _, _ = options
     try:
@@ -275,7 +281,7 @@ def prepare_unchecked(
     except TypeError:
         check_options(options)  # names a setting that the cache could not hash
         raise
-    return Prepared(operation, _numbers(options, activation))
+    return operation, _numbers(options, activation)
 
 
 def prepare(
@@ -289,4 +295,4 @@ def prepare(
     is_synchronized = bool(is_synchronized and options.training)
     check_tensors(tensors, options, is_synchronized)
     dtypes = [tensor and tensor[1] for tensor in tensors]
-    return prepare_unchecked(dtypes, options, is_synchronized, has_float64, keeps_input)
+    return Prepared(*prepare_unchecked(dtypes, options, is_synchronized, has_float64, keeps_input))

@@ -36,7 +36,11 @@ class ArrayCall:
         """All the slots of `operation`. Those that are not full-size are flat."""
         dense = [self._dense(*pair) for pair in zip(operation.operands, operands, strict=True)]
         call = Call(self.shape, self.numbers, self.transport)
-        return [*operation.program(self.device, self.layout, call).run(call, dense, self._launch)]
+        return [
+            *operation.program(self.device, self.layout, call.is_native).run(
+                call, dense, self._launch
+            )
+        ]
 
     def _dense(self, buffer: Buffer, array: Array) -> Array:
         axis = -1 if self.layout is Layout.CHANNELS_LAST else 1

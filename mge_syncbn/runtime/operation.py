@@ -16,7 +16,7 @@ from mge_syncbn.passes.rewrite import rewrite
 from mge_syncbn.passes.simplify import RULES, merge_small_operands, simplify
 from mge_syncbn.runtime.budget import check_budget
 from mge_syncbn.runtime.kernel import Device
-from mge_syncbn.runtime.program import Call, Program, forms_of
+from mge_syncbn.runtime.program import Program, forms_of
 
 Shape = tuple[int, ...]
 Mask = tuple[bool, ...]
@@ -96,9 +96,9 @@ class Operation:
     def _indices(self, buffers: Iterable[Buffer]) -> tuple[int, ...]:
         return tuple(map(self.slots.index, buffers))
 
-    def program(self, device: Device | None, layout: Layout, call: Call) -> Program:
-        """The code for `call`, and for all others whose exchanges are as native as its."""
-        key = (device, layout, bool(device and call.transport and call.transport.address))
+    def program(self, device: Device | None, layout: Layout, is_native: bool) -> Program:
+        """`is_native` is for calls whose transport has an address."""
+        key = (device, layout, is_native and device is not None)
         if key not in self._programs:
             with compiling:
                 self._programs.setdefault(key, Program(self, *key))

@@ -29,6 +29,10 @@ class Call(NamedTuple):
     transport: Transport[Any] | None = None  # None without other ranks
     caller: str = ""  # tells this layer from others that run the same operation
 
+    @property
+    def is_native(self) -> bool:
+        return self.transport is not None and self.transport.address != 0
+
 
 class Form(NamedTuple):
     """What a front end must know of a buffer at every call, where `Buffer` would be too slow."""
@@ -123,7 +127,7 @@ class Program:
         sent = None if message is None else index[message]
         return Leg(reads, writes, forms_of(writes), slots, segments, table, sent)
 
-    def run(self, call: Call, operands: Sequence[Any], launch: Launch) -> Sequence[Any]:
+    def run(self, call: Call, operands: Sequence[Any], launch: Launch) -> tuple[Any, ...]:
         """The operation's slots. `launch` takes a leg's reads, and gives its writes."""
         buffers, transport = [*operands], call.transport
         for leg in self.legs:
@@ -142,16 +146,21 @@ class Program:
         buffers = struct.pack(f"{len(addresses)}P", *addresses)
         arguments = pack_shape(call.shape) + self.settings(call)
         if status := self._runner(buffers, arguments, stream, leg.table):
-            raise self._error(status, call)
+            raise self.error(status, call)
 
     def settings(self, call: Call) -> bytes:
         """The arguments of a call that follow its shape."""
+        return pack_settings(*self.words(call), call.numbers)
+
+    def words(self, call: Call) -> tuple[int, int, int, int]:
+        """Those of its settings that are no numbers."""
         assert self.device is not None
         workers, transport = self.device.workers, call.transport
         if transport is None:
-            return pack_settings(1, workers, 0, 0, call.numbers)
-        addresses = (transport.address, resident(self.label(call))) if self._is_native else (0, 0)
-        return pack_settings(self.rows(call), workers, *addresses, call.numbers)
+            return 1, workers, 0, 0
+        if not self._is_native:
+            return self.rows(call), workers, 0, 0
+        return self.rows(call), workers, transport.address, resident(self.label(call))
 
     def rows(self, call: Call) -> int:
         """Of a gathered pack."""
@@ -164,7 +173,7 @@ class Program:
         source, direction = self.operation.source, self.operation.direction
         return _label(call.caller, source.subject, direction, call.shape[1], source.detail)
 
-    def _error(self, status: int, call: Call) -> BaseException:
+    def error(self, status: int, call: Call) -> BaseException:
         if status == Status.OUT_OF_MEMORY:
             return MemoryError("no memory for a kernel's per-channel scratch space")
         source = call.transport if status == Status.EXCHANGE_FAILED else None

@@ -1,36 +1,54 @@
 """What a call keeps for its backward pass, and how that pass uses it, in either framework."""
 
+import functools
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 from mge_syncbn.runtime.operation import Derivative, Mask, Operation
 
 
-def keep(operation: Operation, wanted: Mask, slots: Sequence[Any]) -> list[Any] | None:
-    """The slots that the gradients of the `wanted` operands need, or None if none flows."""
-    derivative = operation.derivative(wanted, operation.has_gradient)
-    return None if derivative is None else [slots[k] for k in derivative.kept]
+def _picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """`itemgetter`, giving a sequence for any number of indices."""
+    if len(indices) > 1:
+        return itemgetter(*indices)
+    return itemgetter(slice(indices[0], indices[0] + 1 or None) if indices else slice(0))
 
 
-def pull_back(
-    operation: Operation,
-    wanted: Mask,
-    kept: Sequence[Any],
-    cotangents: Sequence[Any],
-    zeros: Callable[[int], Any],
-    run: Callable[[Derivative, list[Any]], Sequence[Any]],
-) -> list[Any]:
-    """Each operand's gradient or None, from each output's. A scalar's is a share per channel."""
-    given = tuple([cotangent is not None for cotangent in cotangents])
-    gradients = [None] * len(wanted)
-    if derivative := operation.derivative(wanted, given):
-        operands = [*kept]
-        if given != operation.has_gradient:
-            complete = operation.derivative(wanted, operation.has_gradient)
-            assert complete is not None
-            operands = [kept[complete.kept.index(slot)] for slot in derivative.kept]
+class Tape:
+    """How to get the gradients of an operation's `wanted` operands.
+
+    `derivative` is for a gradient of every output. It is None if none flows, or none may.
+    """
+
+    def __init__(self, operation: Operation, wanted: Mask) -> None:
+        self.operation, self.wanted, self.derivative = operation, wanted, None
+        if operation.is_differentiable:
+            self.derivative = operation.derivative(wanted, operation.has_gradient)
+        self.keep = _picker(self.derivative.kept if self.derivative else ())
+
+    def pull_back(
+        self,
+        kept: Sequence[Any],
+        cotangents: Sequence[Any],
+        zeros: Callable[[int], Any],
+        run: Callable[[Derivative, list[Any]], Sequence[Any]],
+    ) -> list[Any]:
+        """Each operand's gradient or None, from each output's. A scalar's comes by channel."""
+        given = tuple([cotangent is not None for cotangent in cotangents])
+        derivative = self.operation.derivative(self.wanted, given)
+        if derivative is None or self.derivative is None:
+            return [None] * len(self.wanted)
+        operands = [kept[self.derivative.kept.index(slot)] for slot in derivative.kept]
         operands += [cotangents[k] if given[k] else zeros(k) for k in derivative.cotangents]
-        for index, gradient in zip(derivative.gradients, run(derivative, operands), strict=True):
-            if wanted[index]:
-                gradients[index] = gradient
-    return gradients
+        return [*self.placer(derivative)((*run(derivative, operands), None))]
+
+    def placer(self, derivative: Derivative, start: int = 0) -> Callable[[Any], Sequence[Any]]:
+        """From a derivative's outputs, at `start` and before a last None, each operand's."""
+        found = {operand: k for k, operand in enumerate(derivative.gradients, start)}
+        return _picker(
+            [found.get(k, -1) if is_wanted else -1 for k, is_wanted in enumerate(self.wanted)]
+        )
+
+
+tape_for = functools.lru_cache(maxsize=4096)(Tape)

@@ -12,9 +12,9 @@ from megengine.core.autodiff.grad import Grad
 from mge_syncbn.frontends.megengine.placement import Placed
 from mge_syncbn.frontends.megengine.tensors import device_of, dtype_of, known_shape, snapshot
 from mge_syncbn.ir.types import Extent
-from mge_syncbn.runtime import tape
-from mge_syncbn.runtime.operation import Derivative, Mask, Shape
+from mge_syncbn.runtime.operation import Derivative, Shape
 from mge_syncbn.runtime.program import Call
+from mge_syncbn.runtime.tape import Tape, tape_for
 
 
 def apply(placed: Placed, call: Call, operands: Sequence[Tensor], like: Tensor) -> list[Tensor]:
@@ -35,17 +35,16 @@ def apply(placed: Placed, call: Call, operands: Sequence[Tensor], like: Tensor) 
     outputs, refuse = [*slots[operation.outputs]], functools.partial(_refuse, placed)
     if not operation.is_differentiable:
         return set_grad(refuse, operands, outputs)
-    wanted = tuple([get_grad_key([operand]) is not None for operand in operands])
-    kept = tape.keep(operation, wanted, slots)
-    if kept is None:
+    tape = tape_for(operation, tuple([get_grad_key([each]) is not None for each in operands]))
+    if tape.derivative is None:
         return outputs
 
-    kept = [*map(snapshot, kept)]
+    kept = [*map(snapshot, tape.keep(slots))]
     if operation.source.refusal:
         # It keeps an output, which must depend on the operands for a second derivative to fail.
         kept = set_grad(refuse, operands, kept)
     shaped = None if placed.has_gradient_like else like.detach()
-    backward = functools.partial(_backward, placed, call, wanted, kept, shaped, known_shape(like))
+    backward = functools.partial(_backward, placed, call, tape, kept, shaped, known_shape(like))
     attached = set_grad(backward, operands, [outputs[k] for k in placed.differentiable])
     for index, tensor in zip(placed.differentiable, attached, strict=True):
         outputs[index] = tensor
@@ -55,7 +54,7 @@ def apply(placed: Placed, call: Call, operands: Sequence[Tensor], like: Tensor) 
 def _backward(
     placed: Placed,
     call: Call,
-    wanted: Mask,
+    tape: Tape,
     kept: list[Tensor],
     like: Tensor | None,
     full_shape: Shape | None,
@@ -80,7 +79,7 @@ def _backward(
     def run(derivative: Derivative, operands: list[Tensor]) -> list[Tensor]:
         return apply(placed.backward(derivative), call, operands, like)
 
-    gradients = tape.pull_back(operation, wanted, kept, cotangents, zeros, run)
+    gradients = tape.pull_back(kept, cotangents, zeros, run)
     for index in operation.scalar_operands:
         if gradients[index] is not None:
             total, shape = gradients[index].sum(0), placed.shapes[index]

@@ -36,7 +36,7 @@ class Placed:
 
     def run(self, call: Call, operands: Sequence[Tensor], like: Tensor) -> Sequence[Tensor]:
         """All the slots, without autograd."""
-        program = self.operation.program(self.site.device, self.site.layout, call)
+        program = self.operation.program(self.site.device, self.site.layout, call.is_native)
         return program.run(call, operands, functools.partial(self._launch, like))
 
     def _launch(

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from mge_syncbn.frontends.torch.autograd import Route
-from mge_syncbn.frontends.torch.step_op import LIBRARY, through_op
+from mge_syncbn.frontends.torch.native_op import LIBRARY
+from mge_syncbn.frontends.torch.step_op import through_op
 from mge_syncbn.frontends.torch.watchers import is_exporting
 
 # `group` is a group's name, "" for the world, or None for local statistics. `release` keys

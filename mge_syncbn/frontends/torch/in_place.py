@@ -7,15 +7,26 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from mge_syncbn.frontends.torch import private
+from mge_syncbn.frontends.torch.memory import is_channels_last, is_dense
 from mge_syncbn.ir.interpreter import Array
 
 # For each parameter: the last copy that arrived, the next one, and the event of its arrival.
 _on_their_way = WeakIdKeyDictionary()
 
 
+@torch.library.custom_op("mge_syncbn::set_aside", mutates_args=())
+def set_aside(x: Tensor) -> Tensor:
+    """A copy that stays one. Inductor would drop a clone, and keep an input that is overwritten."""
+    return x.clone()
+
+
+set_aside.register_fake(lambda x: torch.empty_like(x))
+set_aside.register_autograd(lambda ctx, gradient: gradient)
+
+
 def may_overwrite(x: Tensor) -> bool:
     """Whether x is dense, and autograd would allow it and know of it."""
-    if not (x.is_contiguous() or x.movedim(1, -1).is_contiguous()):
+    if not is_dense(x, is_channels_last(x)):
         return False
     if x.is_inference():
         return torch.is_inference_mode_enabled()

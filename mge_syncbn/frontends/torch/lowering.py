@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mge_syncbn.frontends.torch.launch import DTYPES
+from mge_syncbn.frontends.torch.tensors import DTYPES
 from mge_syncbn.ir.nodes import Node, walk
 from mge_syncbn.ir.types import Extent
 from mge_syncbn.runtime.operation import Operation

@@ -32,9 +32,8 @@ def is_in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
-def is_batched_gradient(tensor: Tensor) -> bool:
-    """`is_grads_batched` hides an axis in what seems to be a plain tensor."""
-    return bool(torch._C._functorch.is_legacy_batchedtensor(tensor))
+# `is_grads_batched` hides an axis in what seems to be a plain tensor.
+is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
 
 
 def overwritable_base(view: Tensor) -> Tensor | None:

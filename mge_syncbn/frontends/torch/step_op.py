@@ -14,12 +14,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from mge_syncbn.frontends.recipes import operation_from
 from mge_syncbn.frontends.torch import callers
-from mge_syncbn.frontends.torch.launch import Allocator, launch
+from mge_syncbn.frontends.torch.launch import launch
+from mge_syncbn.frontends.torch.memory import Allocator
+from mge_syncbn.frontends.torch.native_op import LIBRARY
 from mge_syncbn.frontends.torch.transports import OverTorch, traced_transport
 from mge_syncbn.runtime.operation import Operation
 from mge_syncbn.runtime.program import Call, forms_of
-
-LIBRARY = torch.library.Library("mge_syncbn", "FRAGMENT")
 
 # `updated` are the last operands. An op that exchanges claims to write its graph's
 # `token`, so that no compiler moves it past another. PyTorch's ordered effects would do that too,
@@ -68,7 +68,7 @@ def _run(
 
 def _run_fake(count: int, name: str, operands: list[Tensor], *others: Any) -> tuple[Tensor, ...]:
     operation, (_, _, shape, *_) = _named(name), others
-    allocator, forms = Allocator(operation, operands, Call(shape)), forms_of(operation.slots)
+    allocator, forms = Allocator(operation, operands, shape), forms_of(operation.slots)
     return _filled_up([allocator.empty(forms[slot]) for slot in _made(operation)], count)
 
 
@@ -91,7 +91,7 @@ def through_op(
     group: str | None = None,
     anchor: Tensor | None = None,
     caller: Tensor | None = None,
-) -> list[Tensor]:
+) -> tuple[Tensor, ...]:
     """`launch`, as an op. A graph that is being traced brings the keywords.
 
     `anchor` is an input of that graph. Writing to it keeps an exchange whose results are unused.
@@ -118,4 +118,4 @@ def through_op(
     slots |= {slot: operands[operand] for slot, operand in operation.updates.items()}
     if anchor is not None and not (operation.order or operation.updates):
         anchor.copy_(token)
-    return [slots[slot] for slot in range(len(slots))]
+    return tuple(slots[slot] for slot in range(len(slots)))

@@ -13,10 +13,10 @@ from mge_syncbn.frontends.subgraphs import communicates, is_number, numbers_amon
 from mge_syncbn.frontends.torch import graph_ops
 from mge_syncbn.frontends.torch.autograd import Route, apply
 from mge_syncbn.frontends.torch.groups import live_group
-from mge_syncbn.frontends.torch.launch import DTYPES, launch
+from mge_syncbn.frontends.torch.launch import launch
 from mge_syncbn.frontends.torch.lowering import in_stock_ops
 from mge_syncbn.frontends.torch.step_op import through_op
-from mge_syncbn.frontends.torch.tensors import describe_all
+from mge_syncbn.frontends.torch.tensors import DTYPES, describe_all
 from mge_syncbn.frontends.torch.transports import OverTorch, traced_transport, transport_for
 from mge_syncbn.frontends.torch.watchers import is_exporting, is_watched, needs_stock_ops
 from mge_syncbn.layer import ALONE

@@ -2,9 +2,13 @@
 
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor
 
+from mge_syncbn.ir.types import DType
 from mge_syncbn.layer import Description
+
+DTYPES = {dtype: getattr(torch, dtype.value) for dtype in DType}
 
 
 def describe(tensor: Tensor) -> Description:

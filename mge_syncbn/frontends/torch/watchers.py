@@ -18,11 +18,11 @@ from mge_syncbn.frontends.torch.private import (
 
 def is_watched(tensor: Tensor) -> bool:
     """Whether anything besides plain autograd may want to see what is done with `tensor`."""
-    return bool(
+    return (
         is_dynamo_compiling()
         or (type(tensor) is not Tensor and type(tensor) is not Parameter)
         or tensor.is_meta
-        or count_dispatch_modes()
+        or count_dispatch_modes() > 0
         or is_tracing()
         or is_in_transform()
         or is_in_forward_mode()

@@ -14,7 +14,15 @@ STREAM = 1 << 40
 @pytest.fixture
 def on_the_simulator(monkeypatch):
     gpu = simulated_gpu()
-    monkeypatch.setattr(launch, "device_and_stream", lambda tensor: (gpu, STREAM))
+
+    def bind(*arguments):
+        bound = launch._Bound(*arguments)
+        bound._gpu = "a card"
+        return bound
+
+    monkeypatch.setattr(launch, "_bound", bind)
+    monkeypatch.setattr(launch, "_device", lambda *_: gpu)
+    monkeypatch.setattr(launch, "_stream", lambda place: STREAM)
     return gpu
 
 
