@@ -109,4 +109,6 @@ def _run_here(mpiexec: str, count: int, program: list[str], variables: dict[str,
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 signal.signal(number, lambda number, _: os.killpg(launcher, number))
         code = os.waitstatus_to_exitcode(os.waitpid(launcher, 0)[1])
+        if (failure := Path(folder, watch.FAILURE_FILE)).is_symlink():
+            return int(os.readlink(failure))
     return code if code >= 0 else 128 - code

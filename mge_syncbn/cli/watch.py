@@ -6,6 +6,7 @@ mpiexec watches is a parent, which says how its rank ended and gives the others 
 
 import atexit
 import contextlib
+import ctypes
 import fcntl
 import mmap
 import os
@@ -18,12 +19,15 @@ from mge_syncbn.comm.environment import FOLDER_VARIABLE
 
 # The process id of `mge-syncbn run`, in a job on one host.
 STARTER_VARIABLE = "MGE_SYNCBN_STARTER_PID"
+# A link in the job's folder, whose text is the exit status of the rank that ended the job.
+FAILURE_FILE = "failure"
 
 # These are the script's to handle.
 FORWARDED = frozenset(
     (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGALRM)
 )
 _GRACE_SECONDS_ON_ONE_HOST, _GRACE_SECONDS = 0.5, 5
+_PR_SET_PDEATHSIG = 1
 
 
 def continue_in_a_watched_child() -> None:
@@ -35,6 +39,7 @@ def continue_in_a_watched_child() -> None:
         _outlive(child, starter, left_in_order)
     if starter:
         os.setpgid(0, 0)  # so that the rank's own children end with it
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, awaited)
     atexit.register(left_in_order.__setitem__, 0, 1)
 
@@ -45,6 +50,7 @@ def _outlive(child: int, starter: int, left_in_order: mmap.mmap) -> NoReturn:
     code = os.waitstatus_to_exitcode(status)
     if code == 0 and left_in_order[0]:
         os._exit(0)
+    failure = 128 - code if code < 0 else code or 1
     if code < 0 or not left_in_order[0]:
         how = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"status {code}"
         os.write(2, f"mge-syncbn: rank {os.environ['PMI_RANK']} ended with {how}.\n".encode())
@@ -52,8 +58,16 @@ def _outlive(child: int, starter: int, left_in_order: mmap.mmap) -> NoReturn:
             time.sleep(_GRACE_SECONDS_ON_ONE_HOST if starter else _GRACE_SECONDS)
         if starter:
             _send(child, signal.SIGKILL)
-            os.killpg(0, signal.SIGQUIT)
-    os._exit(128 - code if code < 0 else code or 1)
+            _end_the_job(failure)
+    os._exit(failure)
+
+
+def _end_the_job(status: int) -> None:
+    """gforker would take a second for each rank. It leads the process group of their parents."""
+    with contextlib.suppress(OSError):  # another rank was first
+        os.symlink(str(status), os.path.join(os.environ[FOLDER_VARIABLE], FAILURE_FILE))
+        os.killpg(0, signal.SIGQUIT)
+        os.kill(os.getpgrp(), signal.SIGKILL)
 
 
 def _relay_signals(child: int, starter: int) -> int:

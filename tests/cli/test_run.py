@@ -36,12 +36,14 @@ def test_the_script_runs_as_python_would_run_it(tmp_path):
         ("1 / 0", 1, "ZeroDivisionError"),
         ("sys.exit(3)", 3, "rank 1 called sys.exit(3)"),
         ("sys.exit('no data')", 1, "no data"),
+        ("os.kill(os.getpid(), 9)", 137, "rank 1 ended with signal 9"),
+        ("os.kill(os.getppid(), 9); MPI.COMM_WORLD.recv()", 1, "Killed"),
     ],
 )
 def test_a_failure_on_one_rank_ends_all(tmp_path, failure, status, cause):
     script = tmp_path / "train.py"
     script.write_text(
-        "import sys\n"
+        "import os, sys\n"
         "from mpi4py import MPI\n"
         f"if MPI.COMM_WORLD.rank == 1: {failure}\n"
         "MPI.COMM_WORLD.Barrier()\n"
