@@ -17,11 +17,12 @@ from mge_syncbn.ir.graph import Graph
 from mge_syncbn.ir.interpreter import convert
 from mge_syncbn.ir.nodes import Node, walk
 from mge_syncbn.ir.ops import Kind
-from mge_syncbn.ir.types import Buffer, DType, Extent, Layout
+from mge_syncbn.ir.types import Buffer, DType, Extent, Layout, Span
 from mge_syncbn.runtime.operation import Shape
 from mge_syncbn.runtime.program import Call, Leg, Program
 
 Var = Any  # the builder's handle for a value
+ANY = -1  # in a shape: whatever the other sizes leave
 
 RENAMED_MODES = {"neg": "negate", "div": "true_div"}
 ARITHMETIC = ("neg", "add", "sub", "mul", "div")
@@ -39,6 +40,7 @@ class Lowering:
         self.memory = {buffer: self.builder.input() for buffer in segment.inputs}
         self.like = self.builder.input()
         self.numbers = [self.builder.input() for _ in range(site.number_count)]
+        self.counts: dict[Span, Var] = {}
         self.stored = {store.place.buffer: store.value for store in segment.stores}
         # A dump of plain inference on images is left open, so that it can fold into a convolution.
         has_statistics = any(b.pack for b in segment.inputs) or any(
@@ -91,18 +93,25 @@ class Lowering:
         return self._apply(builtin.TypeCvt(dtype=engine_dtype(dtype)), value)
 
     def _reshape(self, value: Var, shape: Shape) -> Var:
-        return self._apply(builtin.Reshape(), value, self._constant(shape, "int32"))
+        op = builtin.Reshape(axis=shape.index(ANY)) if ANY in shape else builtin.Reshape()
+        return self._apply(op, value, self._constant(shape, "int32"))
 
     def _flatten(self, value: Var) -> Var:
         """Loads go through this, as MegEngine's CPU broadcasting misreads a matrix with gaps."""
-        return self._apply(builtin.Reshape(axis=0), value, self._constant([-1], "int32"))
+        return self._reshape(value, (ANY,))
 
     def _full_shape(self) -> Var:
         return self._apply(builtin.GetVarShape(), self.like)
 
     def _small_shape(self, extent: Extent, rows: int = 1) -> Shape:
-        width = self.site.channels if extent is Extent.CHANNEL else 1
+        width = ANY if extent is Extent.CHANNEL else 1
         return (rows, width) + (1,) * (self.site.ndim - 2)
+
+    def _count(self, span: Span) -> Var:
+        """An input, since MegEngine would wait for the device to read a size computed on it."""
+        if span not in self.counts:
+            self.counts[span] = self.builder.input()
+        return self.counts[span]
 
     def _sum_axis(self, value: Var, axis: int) -> Var:
         return self._apply(builtin.Reduce(mode="sum", axis=axis, keepdim=True), value)
@@ -139,7 +148,7 @@ class Lowering:
         return self._elementwise("add", *(self._elementwise("switch_gt0", *h) for h in halves))
 
     def _load(self, node: Node) -> Var:
-        buffer, channels = node.attr.buffer, self.site.channels
+        buffer = node.attr.buffer
         if buffer not in self.memory:
             self._lower_all([self.stored[buffer]])
             return self.values[self.stored[buffer]]
@@ -152,9 +161,9 @@ class Lowering:
             return self._apply(builtin.Reshape(), self._flatten(value), self._full_shape())
         shape = self._small_shape(node.extent, self.site.ranks if buffer.gathered else 1)
         if buffer.pack:
-            start = node.attr.offset.count(channels)
-            bounds = (self._constant(bound, "int32") for bound in (start, start + shape[1]))
-            rows = self._reshape(value, (shape[0], buffer.span.count(channels)))
+            start = node.attr.offset
+            bounds = map(self._count, (start, start + Span.of(node.extent)))
+            rows = self._reshape(value, (shape[0], ANY))
             value = self._apply(
                 builtin.Subtensor(items=[(1, True, True, False, False)]), rows, *bounds
             )
@@ -179,7 +188,7 @@ class Lowering:
             case "broadcast" if node.is_full:
                 return self._apply(builtin.Broadcast(), *args, self._full_shape())
             case "broadcast":
-                ones = self._constant(convert([1] * self.site.channels, DType.FLOAT32))
+                ones = self._apply(builtin.Broadcast(), self._constant([1]), self._count(Span(1)))
                 return self._elementwise(
                     "mul", *args, self._reshape(ones, self._small_shape(node.extent))
                 )
@@ -215,22 +224,28 @@ class Lowering:
         value = parts[0] if buffer.dtype in FLOAT32 else self._cast(parts[0], buffer.dtype)
         if buffer.extent is Extent.FULL:
             return value
-        return self._reshape(value, shape or (buffer.span.count(self.site.channels),))
+        return self._reshape(value, shape or (ANY,))
 
 
 @functools.lru_cache(maxsize=1024)
-def _op(segment: Graph, site: Site, shapes: tuple[Shape | None, ...]) -> object:
-    return Lowering(segment, site, shapes).builder.get()
+def _op(
+    segment: Graph, site: Site, shapes: tuple[Shape | None, ...]
+) -> tuple[object, tuple[Span, ...]]:
+    lowering = Lowering(segment, site, shapes)
+    return lowering.builder.get(), tuple(lowering.counts)
 
 
 def leg_op(program: Program, leg: Leg, site: Site, shapes: Sequence[Shape | None]) -> LegOp:
     (segment,) = leg.segments
-    op, comp_node = _op(segment, site, tuple(shapes)), CompNode(site.comp_node)
+    # MegEngine keeps every distinct op for good, so one serves all widths and all numbers.
+    patterns = (shape and tuple(1 if size == 1 else ANY for size in shape) for shape in shapes)
+    op, spans = _op(segment, site._replace(channels=ANY), tuple(patterns))
     reads = [leg.reads.index(buffer) for buffer in segment.inputs]
+    comp_node, sizes = CompNode(site.comp_node), [span.count(site.channels) for span in spans]
 
     def run(call: Call, tensors: list[Tensor], like: Tensor) -> Sequence[Tensor]:
-        # Numbers are inputs, so a schedule of momentums shares one op.
         numbers = [Const(number, "float32", comp_node) for number in call.numbers]
-        return apply(op, *(tensors[k] for k in reads), like, *numbers)
+        counts = [Const(size, "int32", comp_node) for size in sizes]
+        return apply(op, *(tensors[k] for k in reads), like, *numbers, *counts)
 
     return run

@@ -80,7 +80,7 @@ def test_a_step_holds_only_y_and_dx_and_memory_stays_flat():
 
 
 def test_memory_stays_flat_over_the_lengths_of_a_subgraphs_input():
-    gained = measured("[growth_with_widths('auto')]")
+    gained = measured("[growth_with_widths('auto'), growth_with_widths('portable')]")
     assert max(gained) < 2  # one op kept per length would be 10
 
 
