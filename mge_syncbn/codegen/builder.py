@@ -193,6 +193,11 @@ class Pointer:
         store = self.store(value, value.lanes * self._bytes)
         store.set_metadata("nontemporal", self.code.function.module.add_metadata([I32(1)]))
 
+    def prefetch(self, for_writing: bool = False) -> None:
+        """Any address will do: a prefetch never faults."""
+        hints = (self.code.constant(I32, hint) for hint in (for_writing, 3, 1))  # all caches; data
+        self.code.call("llvm.prefetch.p0", VOID, self, *hints)
+
     def fetch_add(self, amount: int) -> Value:
         step = self.code.constant(self.element, amount).raw
         return Value(self.code, self.code.builder.atomic_rmw("add", self.raw, step, "monotonic"))

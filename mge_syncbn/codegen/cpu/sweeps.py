@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
-from mge_syncbn.codegen.builder import F64, I32, Pointer, Scalar, Value, Variable
+from mge_syncbn.codegen.builder import F64, I8, I32, Pointer, Scalar, Value, Variable
 from mge_syncbn.codegen.cpu.schedule import Host, goes_along_rows
 from mge_syncbn.codegen.cpu.task import Task
 from mge_syncbn.codegen.expressions import sweep_cost
@@ -24,6 +24,7 @@ RUN = 128  # additions to a lane before its total moves to float64
 CHUNK = 1 << 13  # elements of a row that threads do not share out further
 SHARED_ROW = 128  # vectors in the shortest row that streams share
 LINE_BYTES = 64
+PREFETCH_BYTES = 2048
 
 Visitor = Callable[[list[Value], Value], None]
 
@@ -40,7 +41,7 @@ class Body:
     def __init__(self, task: Task, sweep: Sweep, lanes: int, is_past_cache: bool) -> None:
         self.task, self.sweep, self.frame, self.code = task, sweep, task.frame, task.frame.code
         is_cheap = sweep_cost(sweep) <= INTERLEAVED_COST
-        self.lanes = lanes
+        self.lanes, self._is_past_cache = lanes, is_past_cache
         self.streams = self._most_streams() if is_cheap and not is_past_cache else 1
         self._store = Pointer.store_past_cache if is_past_cache else Pointer.store
         buffers = sweep.reads + [store.place.buffer for store in sweep.stores]
@@ -68,6 +69,12 @@ class Body:
     def _compute_vector(
         self, offset: Value, lanes: int, operands: Mapping[Node, Value], results: Results
     ) -> None:
+        # Inside a network, a lone input has just been written, but a second one is long out of
+        # cache. The hardware's prefetchers stop at every page.
+        if lanes > 1 and len(self.sweep.reads) > 1:
+            for buffer in self.sweep.reads if self._is_past_cache else self.pointers:
+                ahead = (self.pointers[buffer] + offset).of(I8) + PREFETCH_BYTES
+                ahead.prefetch(for_writing=buffer not in self.sweep.reads)
         values = self.frame.element_values(
             lanes, operands, lambda buffer: (self.pointers[buffer] + offset).load(lanes)
         )
