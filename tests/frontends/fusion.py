@@ -22,6 +22,16 @@ from {functional} as F
 def passed_on(value, is_on=False):
     return value * 2 if is_on else value
 
+def inherited(block, x):
+    return super(Block, block).forward(x)
+
+class Stranger:
+    def twice(self, value):
+        return self.total(value, value)
+
+    def total(self, a, b):
+        return a + b
+
 class Parent(nn.Module):
     def forward(self, x):
         return self.bn(x)
@@ -76,6 +86,10 @@ FORWARDS = {
     "y = self.bn(x)|mean = self.bn.running_mean * 1|return F.relu(y), mean": [""],
     "y = self.bn(x)|return F.relu(y), locals()['y']": [""],
     "try: y = self.bn(x[:, :2])|except ValueError: y = x|return F.relu(y)": [],
+    "with contextlib.suppress(ValueError): x = self.bn(x[:, :2])|return F.relu(x)": [],
+    "with contextlib.suppress(KeyError): y = self.bn(x); z = F.relu(y); y = {}[0]|return y": [""],
+    "return F.relu(inherited(self, x) - x)": [""],
+    "return Stranger.twice(Stranger(), self.bn(x))": [""],
 }
 
 
@@ -241,6 +255,24 @@ class FusionTests:
             self.assert_same(unfused, fused)
             assert self.reported(fused)["bn"].endswith(f".forward {cause}")
         assert set(calls) == {""}
+
+    @pytest.mark.parametrize("name", ["forward", "helper"])
+    def test_code_that_is_reloaded_in_place_runs(self, block, name):
+        stock = block("return self.helper(self.bn(x))")
+        direct, nested = self.pair(stock), self.pair(self.nn.Sequential(stock))
+        getattr(type(stock), name).__code__ = (lambda self, x: x * 7).__code__
+        self.assert_same(*direct)
+        self.assert_same(*nested)
+
+    def test_a_child_whose_forward_is_no_function(self):
+        stock = self.chain()
+        stock[1] = type("Abs", (self.nn.Module,), {"forward": abs})()
+        self.assert_same(*self.pair(stock))
+
+    def test_a_norm_before_an_exception_has_run(self, block, calls):
+        with pytest.raises(AttributeError, match="absent"):
+            self.step(self.pair(block("y = self.bn(x)|return self.absent(y)"))[1])
+        assert calls == [""]
 
     def test_a_traceback_names_the_line(self, block):
         with pytest.raises(ZeroDivisionError) as caught:

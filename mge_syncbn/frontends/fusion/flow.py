@@ -164,9 +164,11 @@ class Flow:
 
     def bind_module(self, module: Any, args: Any, kwargs: Any) -> Callable[[], Any]:
         """Its rewritten `forward` takes part in this flow, if that is the same as a call."""
-        function, attributes = getattr(type(module), "forward", None), module.__dict__
-        plan = attributes.get(PLAN)
-        if plan is not None and plan.function is function:
+        function: Any = getattr(type(module), "forward", None)
+        attributes = module.__dict__
+        plan: Any = attributes.get(PLAN)
+        is_planned = plan is not None and plan.function is function and plan.body is not None
+        if is_planned and plan.code is function.__code__:
             body, entry = plan.body, plan.entry
         else:
             body, entry = self.stock_bodies.get(function), None
@@ -200,13 +202,14 @@ class Flow:
         return partial(self.bind_function, callee)
 
     def bind_known(
-        self, callee: Any, function: Any, body: Any, /, *args: Any, **kwargs: Any
+        self, callee: Any, function: Any, code: Any, body: Any, /, *args: Any, **kwargs: Any
     ) -> Callable[[], Any]:
-        """Where `callee` was `function`, bound or not, when `body` was made from that."""
-        if isinstance(callee, MethodType) and callee.__func__ is function:
-            return partial(body, self, callee.__self__, *args, **kwargs)
-        if callee is function:
-            return partial(body, self, *args, **kwargs)
+        """Where `callee` was `function`, bound or not, when `body` was made from its `code`."""
+        if function.__code__ is code:
+            if isinstance(callee, MethodType) and callee.__func__ is function:
+                return partial(body, self, callee.__self__, *args, **kwargs)
+            if callee is function:
+                return partial(body, self, *args, **kwargs)
         return self._bind_plainly(callee, args, kwargs)
 
     def add(self, left: Any, right: Any, in_place: bool = False) -> Any:

@@ -15,11 +15,10 @@ from typing import Any, ClassVar
 
 from mge_syncbn.frontends.fusion.flow import PLAN, Flow
 from mge_syncbn.frontends.fusion.rewrite import rewrite
-from mge_syncbn.frontends.fusion.source import Source, Unreadable, source_of
+from mge_syncbn.frontends.fusion.source import Source, Unreadable, package_of, source_of
 
 Module = Any
 
-# A class that copies itself in its own way would leave the copy with the original's `forward`.
 _COPY_METHODS = ("__reduce__", "__reduce_ex__", "__copy__", "__deepcopy__")
 
 
@@ -29,7 +28,8 @@ class Plan:
 
     planner: type["Planner"]
     cls: type
-    function: Any  # the class's `forward`, from which the other two were made
+    function: Any  # the class's `forward`, from which the body and the entry were made
+    code: Any  # the function's at that time: a notebook's autoreload replaces it in place
     body: Any = None
     entry: Any = None
     obstacle: str | None = None  # why there is no body
@@ -40,6 +40,11 @@ class Plan:
 
 def _plan_again(planner: type["Planner"], cls: type) -> Plan:
     return planner.plan(cls)
+
+
+def _copies_itself(kind: type) -> bool:
+    """Its copy would keep the original's `forward`, and its pickle may be unable to name it."""
+    return any(getattr(kind, m, None) is not getattr(object, m, None) for m in _COPY_METHODS)
 
 
 def _new_fused(planner: type["Planner"], cls: Any) -> Module:
@@ -70,11 +75,19 @@ def _without_self(body: FunctionType) -> Callable[..., Any]:
 
 
 def _entry(flow_class: type[Flow], function: Any, body: Any) -> FunctionType:
+    code = function.__code__
+
     def forward(self: Module, /, *args: Any, **kwargs: Any) -> Any:
-        if type(self).forward is not function or flow_class.is_off():
+        is_stale = type(self).forward is not function or function.__code__ is not code
+        if is_stale or flow_class.is_off():
             return type(self).forward(self, *args, **kwargs)
         flow = flow_class()
-        return flow.result(body(flow, self, *args, **kwargs))
+        try:
+            output = body(flow, self, *args, **kwargs)
+        except Exception:
+            flow.flush()  # unfused, the norm would have run, and met its peers, by now
+            raise
+        return flow.result(output)
 
     # TorchDynamo caches, and counts recompilations, by code object.
     forward.__code__ = forward.__code__.replace(co_name=function.__qualname__)
@@ -88,7 +101,6 @@ class Planner:
     """A framework fills in what comes first."""
 
     flow: ClassVar[type[Flow]]
-    package: ClassVar[str]  # the framework's
     stock_classes: ClassVar[tuple[type, ...]]  # those of its modules that a chain can pass through
     layer_bodies: ClassVar[dict[Any, Any]]  # of our own layer's methods
     # For a stock `forward` that hides what it does, a function that says the same in plain terms.
@@ -97,19 +109,13 @@ class Planner:
 
     @classmethod
     def can_hold_entry(cls, module: Module) -> bool:
-        kind = type(module)
-        copies_itself = any(
-            getattr(kind, m, None) is not getattr(object, m, None) for m in _COPY_METHODS
-        )
-        return not copies_itself and isinstance(
-            inspect.getattr_static(kind, "forward"), FunctionType
-        )
+        return isinstance(inspect.getattr_static(type(module), "forward"), FunctionType)
 
     @classmethod
     def attach(cls, module: Module, holds_norm: bool) -> None:
         attributes, function = module.__dict__, getattr(type(module), "forward", None)
         is_shared = function in cls._shared_bodies()
-        if function in cls.layer_bodies or "forward" in attributes:
+        if function in cls.layer_bodies or "forward" in attributes or _copies_itself(type(module)):
             return
         if cls._is_stock(function) and not is_shared:
             return
@@ -138,18 +144,19 @@ class Planner:
 
     @classmethod
     def plan(cls, kind: type) -> Plan:
-        return cls._plan(kind, getattr(kind, "forward", None))
+        function = getattr(kind, "forward", None)
+        return cls._plan(kind, function, getattr(function, "__code__", None))
 
     @classmethod
     @functools.lru_cache(maxsize=1024)
-    def _plan(cls, kind: type, function: Any) -> Plan:
+    def _plan(cls, kind: type, function: Any, code: Any) -> Plan:
         try:
             body = cls._body(function, kind, {})
         except Unreadable as reason:
-            return Plan(cls, kind, function, obstacle=f"{kind.__name__}.forward {reason}")
+            return Plan(cls, kind, function, code, obstacle=f"{kind.__name__}.forward {reason}")
         if isinstance(inspect.getattr_static(kind, "forward"), staticmethod):
             body = _without_self(body)
-        return Plan(cls, kind, function, body, _entry(cls.flow, function, body))
+        return Plan(cls, kind, function, code, body, _entry(cls.flow, function, body))
 
     @classmethod
     def _shared_bodies(cls) -> dict[Any, Any]:
@@ -164,8 +171,7 @@ class Planner:
 
     @classmethod
     def _is_stock(cls, function: Any) -> bool:
-        package = str(getattr(function, "__module__", None)).partition(".")[0]
-        return package in (cls.package, __name__.partition(".")[0])
+        return package_of(function) in (package_of(cls.flow.module), package_of(Flow))
 
     @classmethod
     def _body(cls, function: Any, kind: type | None, made: dict[Any, Any]) -> Any:
@@ -173,17 +179,17 @@ class Planner:
         source = source_of(function)
         made[function] = None  # a recursive call stays a plain one
 
-        def follow(callee: ast.expr) -> tuple[Any, Any] | None:
+        def follow(callee: ast.expr) -> tuple[Any, Any, Any] | None:
             target, owner = _target(source, callee, kind) if kind else (None, None)
             if not isinstance(target, FunctionType):
                 return None
             if known := cls.layer_bodies.get(target) or cls.flow.stock_bodies.get(target):
-                return target, known
-            is_pythons = str(target.__module__).partition(".")[0] in sys.stdlib_module_names
+                return target, target.__code__, known
+            is_pythons = package_of(target) in sys.stdlib_module_names
             if target not in made and not is_pythons and not cls._is_stock(target):
                 with contextlib.suppress(Unreadable):
                     made[target] = cls._body(target, owner, made)
-            return (target, made[target]) if made.get(target) else None
+            return (target, target.__code__, made[target]) if made.get(target) else None
 
         return rewrite(source, cls.flow, follow, kind)
 
@@ -199,5 +205,5 @@ def _target(source: Source, callee: ast.expr, kind: type) -> tuple[Any, type | N
             if isinstance(start, type) and issubclass(kind, start):
                 return getattr(super(start, kind), callee.attr, None), kind
         case ast.Attribute() if isinstance(base := source.resolve(callee.value), type):
-            return getattr(base, callee.attr, None), kind
+            return getattr(base, callee.attr, None), kind if base in kind.__mro__ else None
     return source.resolve(callee), None

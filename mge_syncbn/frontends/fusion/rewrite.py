@@ -8,6 +8,7 @@ Control flow stays as written. An expression is *lazy* if it may give a `Deferre
 """
 
 import ast
+import contextlib
 import inspect
 from collections.abc import Callable
 from types import FunctionType
@@ -16,7 +17,7 @@ from typing import Any
 from mge_syncbn.frontends.fusion.flow import Flow
 from mge_syncbn.frontends.fusion.idioms import Idiom, Marker
 from mge_syncbn.frontends.fusion.liveness import last_reads
-from mge_syncbn.frontends.fusion.source import UNRESOLVED, Source, Unreadable
+from mge_syncbn.frontends.fusion.source import UNRESOLVED, Source, Unreadable, package_of
 
 FLOW = "_fusion_flow"  # the first parameter of a rewritten function
 
@@ -28,8 +29,8 @@ _UNFOLLOWED = {"Yield", "YieldFrom", "Await", "Match", "TryStar", "ClassDef", "A
 _READS_VARIABLES = {"locals", "vars", "dir", "eval", "exec", "breakpoint"}
 VIEWS = {"children", "named_children", "items", "values", "keys"}  # iterating them runs nothing
 
-# From a callee to the function that it stands for and the rewritten form of that.
-Follower = Callable[[ast.expr], tuple[Any, Any] | None]
+# From a callee to the function that it stands for, its code, and the rewritten form of that.
+Follower = Callable[[ast.expr], tuple[Any, Any, Any] | None]
 
 
 def _load(name: str) -> ast.Name:
@@ -116,7 +117,7 @@ class _Rewriter:
                 return [node]
             case ast.With() | ast.Try():
                 outer = self.is_in_try, self.is_in_with
-                self.is_in_try |= isinstance(node, ast.Try)
+                self.is_in_try |= isinstance(node, ast.Try) or any(map(self.may_catch, node.items))
                 self.is_in_with |= isinstance(node, ast.With)
                 self.children(node).body.append(ast.copy_location(ast.Expr(_flow("flush")), node))
                 self.is_in_try, self.is_in_with = outer
@@ -241,6 +242,13 @@ class _Rewriter:
             return False
         member = inspect.getattr_static(self.kind, self.source.mangled(node.attr), None)
         return isinstance(member, FunctionType) or not hasattr(member, "__get__")
+
+    def may_catch(self, item: ast.withitem) -> bool:
+        """Whether a context may swallow an exception. Autocast and the like do not."""
+        made = item.context_expr
+        maker = self.source.resolve(made.func) if isinstance(made, ast.Call) else None
+        is_frameworks = package_of(maker) == package_of(self.flow.module)
+        return not is_frameworks and maker is not contextlib.nullcontext
 
     def is_super(self, node: ast.expr) -> bool:
         return isinstance(node, ast.Call) and self.source.resolve(node.func) is super

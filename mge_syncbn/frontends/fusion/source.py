@@ -51,7 +51,8 @@ class Source:
     def build(self, tree: ast.FunctionDef, constants: Mapping[str, Any]) -> FunctionType:
         """`tree` as a function with this one's file, lines, globals, closure and defaults."""
         original = self.function
-        cells = self._cells() | {name: CellType(value) for name, value in constants.items()}
+        cells = {"__class__": CellType()} | self._cells()  # in a class, `super` asks for that cell
+        cells |= {name: CellType(value) for name, value in constants.items()}
         # The outer function makes the cells' names free. Mangling ignores leading underscores.
         scaffold: Any = ast.parse(
             f"def ___({', '.join(cells)}):\n class ___{self.class_name}: pass"
@@ -86,6 +87,10 @@ def source_of(function: Any) -> Source:
 def names_in(function: FunctionType) -> set[str]:
     """The global and attribute names that a function uses. This needs no source."""
     return {name for code in _codes(function.__code__) for name in code.co_names}
+
+
+def package_of(value: Any) -> str:
+    return str(getattr(value, "__module__", None)).partition(".")[0]
 
 
 def _read(function: FunctionType) -> Source:

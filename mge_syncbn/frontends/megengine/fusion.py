@@ -104,7 +104,7 @@ class MegEngineFlow(Flow):
 
 
 class MegEnginePlanner(Planner):
-    flow, package = MegEngineFlow, "megengine"
+    flow = MegEngineFlow
     stock_classes = (
         M.Sequential,
         M.Identity,

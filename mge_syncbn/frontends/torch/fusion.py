@@ -118,14 +118,14 @@ class TorchFlow(Flow):
 
 
 def _replicate(module: nn.Module) -> nn.Module:
+    """Unfused: a replica is made at every step, and must not wait for the cycle collector."""
     replica = getattr(type(module), REPLICATE)(module)
     TorchPlanner.detach(replica)
-    TorchPlanner.attach(replica, holds_norm=True)
     return replica
 
 
 class TorchPlanner(Planner):
-    flow, package = TorchFlow, "torch"
+    flow = TorchFlow
     stock_classes = (
         *(nn.Sequential, nn.Identity, nn.Dropout, nn.ReLU, nn.Hardtanh, nn.LeakyReLU, nn.ELU),
         *(nn.SiLU, nn.Hardswish, nn.GELU, nn.Mish),

@@ -1,5 +1,7 @@
 """Fusion of PyTorch models."""
 
+import pickle
+import weakref
 from typing import ClassVar
 
 import pytest
@@ -27,6 +29,7 @@ TORCH_FORWARDS = {
     "return F.relu(F.dropout(self.bn(x), 0.5))": [""],
     "r = x * 2|y = F.relu(self.bn(x) + r)|r.add_(1)|return y": ["add, relu"],
     "r = x * 2|y = F.silu(self.bn(x) + r)|r.add_(1)|return y": ["add, silu"],
+    "with F.torch.enable_grad(): y = self.bn(x); return F.relu(y)": ["relu"],
     "return F.silu(self.bn(x)).mul_(2)": ["silu"],
 }
 
@@ -68,11 +71,25 @@ class TestFusion(FusionTests):
         self.step(model)
         assert seen == [*model, model, model[1]] and calls == ["", "", "", "relu"]
 
-    def test_a_replica_runs_its_own_children(self):
+    def test_a_replica_runs_its_own_children_and_is_freed_at_once(self):
         model = self.pair(self.chain())[1]
         replica = model._replicate_for_data_parallel()
         replica[3] = nn.Identity()
         assert self.step(replica)[0].min() < 0 == self.step(model)[0].min()
+        remains = weakref.ref(replica)
+        del replica
+        assert remains() is None
+
+    def test_a_converted_graph_module_can_be_pickled(self):
+        unfused, fused = self.pair(nn.Sequential(torch.fx.symbolic_trace(self.chain())))
+        self.assert_same(unfused, pickle.loads(pickle.dumps(fused)))
+
+    def test_graph_breaks_between_a_norm_and_what_follows(self, block):
+        pause = "F.torch._dynamo.graph_break()"
+        forward = f"y = self.bn(x)|{pause}|y = self.chain(y + x)|return y if y.sum() > 0 else x"
+        unfused, fused = self.pair(block(forward))
+        torch.compiler.reset()
+        self.assert_same(unfused, torch.compile(fused, backend="eager"), 2e-5)
 
     def test_compiled_blocks(self, tmp_path, seeds=range(3)):
         for kind in random_blocks(tmp_path, seeds, **self.imports):
