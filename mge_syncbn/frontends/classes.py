@@ -144,7 +144,7 @@ class Classes:
         if norm in cls.stock_norms:
             namespace["_when_activated"] = cls.ours
         else:
-            namespace |= dict(cls._redirected(norm))
+            namespace |= {"_has_settings": False, **dict(cls._redirected(norm))}
         if norm in cls.computing:
             return cls._derive(norm, (cls.ours, norm), namespace)
         below = (cls.converted(base) for base in norm.__bases__ if issubclass(base, cls.any_norm))

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any, ClassVar
 
-from mge_syncbn.frontends.classes import Classes, Origin
+from mge_syncbn.frontends.classes import Classes, Layer, Origin
 from mge_syncbn.frontends.fusion.plans import Planner
 from mge_syncbn.frontends.fusion.report import report
 from mge_syncbn.frontends.names import name_by_birthplace
@@ -119,7 +119,14 @@ class Converter(ABC):
             return self.obstacle(module)
         if "forward" in vars(module):
             return "its forward has been replaced on the object itself"
+        if taken := sorted(name for name in self._own_names() if hasattr(module, name)):
+            return f"it has {', '.join(taken)}, which our layer uses for something else"
         return self.obstacle(module) or self.classes.why_not_converted(self.class_of(module))
+
+    def _own_names(self) -> set[str]:
+        """What a converted layer needs to find as our class defines it."""
+        names = {*vars(Layer), *vars(self.classes.ours)} - {"classes", "layer_name"}
+        return {name for name in names - {*dir(self.stock_sync)} if not name.startswith("__")}
 
     def _convert_layer(self, layer: Module) -> None:
         old, attributes = self.class_of(layer), layer.__dict__

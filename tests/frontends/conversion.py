@@ -150,6 +150,15 @@ class ConversionTests:
                 self.layers.revert_sync_batchnorm(layer)
                 assert type(layer) is kind and vars(layer).keys() == vars(kind()).keys()
 
+    def test_a_layer_built_from_a_converted_class_keeps_its_own_names(self):
+        class Labelled(self.nn.BatchNorm2d):
+            def __init__(self, width):
+                super().__init__(width)
+                self.activation, self.classes = "relu", 10  # which its forward does not use
+
+        rebuilt = type(self.layers.convert_sync_batchnorm(Labelled(3)))(3)
+        self.assert_same_function(rebuilt, Labelled(3))
+
     def test_what_cannot_be_synchronized_is_refused(self):
         nn, functional = self.nn, self.functional
 
@@ -160,9 +169,15 @@ class ConversionTests:
         class Hidden(nn.BatchNorm2d):
             forward = eval("lambda self, x: functional.batch_norm(x)", {"functional": functional})
 
+        class Namesake(nn.BatchNorm2d):
+            def _normalize(self, x, residual):
+                return x
+
         patched = nn.BatchNorm2d(3)
         patched.forward = abs
-        for layer, cause in ((Centred(3), "neither"), (Hidden(3), "source"), (patched, "replaced")):
+        layers = Centred(3), Hidden(3), patched, Namesake(3)
+        causes = "neither", "source", "replaced", "_normalize"
+        for layer, cause in zip(layers, causes, strict=True):
             model = nn.Sequential(nn.BatchNorm2d(3), nn.Sequential(nn.ReLU(), layer))
             message = rf"'1\.1' \({type(layer).__name__}\).*{cause}"
             self.assert_refused(self.layers.convert_sync_batchnorm, model, message)
