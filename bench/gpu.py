@@ -128,7 +128,7 @@ def _rows(
 def _model_row(name: str, build: Callable[[Any], Any]) -> Row:
     plain, images = build(nn).cuda(), torch.randn(IMAGES, device="cuda")
     contenders = {
-        OURS: convert_sync_batchnorm(copy.deepcopy(plain), fuse=True),
+        OURS: convert_sync_batchnorm(copy.deepcopy(plain)),
         SYNC: nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(plain)),
         CUDNN: plain,
     }
@@ -145,6 +145,7 @@ def _models_table() -> Table:
     rows = [_model_row(*each) for each in (MODELS | {"ResNet-50": models.resnet50}).items()]
     title = f"a whole training step, float32 {values.format_shape(IMAGES)}"
     notes = [f"{name}: {NOTES[name]}" for name in (OURS, SYNC, CUDNN)]
+    notes.append(f"{OURS} is also fused with its adds and activations, as conversion leaves it")
     return Table("gpu", title, rows, [Ratio(f"vs {SYNC}", [SYNC])], notes=notes)
 
 

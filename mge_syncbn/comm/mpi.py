@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from mge_syncbn.comm.environment import timeout
 from mge_syncbn.comm.mailbox import open_mailbox
 from mge_syncbn.comm.mpi_job import current_job
-from mge_syncbn.comm.native import State
-from mge_syncbn.comm.protocol import FEW_RANKS, make_label, text_of
+from mge_syncbn.comm.native import State, Word
+from mge_syncbn.comm.protocol import FEW_RANKS, NativeExchange, make_label
 
 Array = NDArray[Any]
 
@@ -132,7 +132,13 @@ class OverMpi:
         return self._state.error()
 
     def exchange(self, message: Any, label: bytes, rows: int) -> Any:
-        return self.group.gather(message, text_of(label))
+        """The same exchange as a program's, so that ranks need not agree on who makes it."""
+        state, sent = self._state, np.array(message)  # a copy, which adding may overwrite
+        gathered = np.empty(rows * sent.size, sent.dtype)
+        data = (sent.ctypes.data, gathered.ctypes.data, sent.nbytes, rows)
+        with OverMpi.turn(self, label):
+            NativeExchange(state.words[Word.FUNCTION])(state.address, label, *data)
+        return gathered
 
 
 @functools.cache

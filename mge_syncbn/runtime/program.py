@@ -87,6 +87,10 @@ class Program:
     ) -> None:
         self.operation, self.device, self.layout = operation, device, layout
         self._is_native = is_native
+        # Without a device, messages are float32.
+        self._may_add = device is not None and operation.is_additive
+        spans = [str(step.message.span) for step in operation.steps if isinstance(step, Exchange)]
+        self._detail = f"{spans} {operation.source.detail}"
         self._runner = Entry(runner.runner() if device else 0)
         self.legs: list[Leg] = []
         buffers, steps = operation.operands, []
@@ -165,13 +169,13 @@ class Program:
     def rows(self, call: Call) -> int:
         """Of a gathered pack."""
         transport = call.transport
-        if transport is None or (transport.adds and self.operation.is_additive):
+        if transport is None or (self._may_add and transport.adds):
             return 1
         return transport.size
 
     def label(self, call: Call) -> bytes:
         source, direction = self.operation.source, self.operation.direction
-        return _label(call.caller, source.subject, direction, call.shape[1], source.detail)
+        return _label(call.caller, source.subject, direction, call.shape[1], self._detail)
 
     def error(self, status: int, call: Call) -> BaseException:
         if status == Status.OUT_OF_MEMORY:

@@ -58,7 +58,7 @@ class _OverMegEngine:
 class _FromPython(OverMpi):
     """For GPUs, traces and the portable route, whose messages Python has to fetch."""
 
-    adds, address = False, 0
+    address = 0
 
     def exchange(self, message: Tensor, label: bytes, rows: int) -> Tensor:
         return Tensor(super().exchange(values_of(message), label, rows), device=message.device)

@@ -38,6 +38,7 @@ def _named(name: str) -> Operation:
     return operation_from(*json.loads(name))
 
 
+@functools.lru_cache(maxsize=1024)
 def _made(operation: Operation) -> list[int]:
     """The slots that the op returns."""
     made = range(len(operation.operands), len(operation.slots))
@@ -45,7 +46,9 @@ def _made(operation: Operation) -> list[int]:
 
 
 def _filled_up(results: list[Tensor], count: int) -> tuple[Tensor, ...]:
-    return (*results, *[results[0].new_empty(0) for _ in range(count - len(results))])
+    while len(results) < count:
+        results.append(results[0].new_empty(0))
+    return tuple(results)
 
 
 def _run(

@@ -15,6 +15,7 @@ from tests.frontends.megengine.steps import (
     batch,
     check_step,
     expected_on_ranks,
+    forward_and_backward,
     randomized,
     step,
 )
@@ -152,6 +153,19 @@ def test_a_script_may_use_mpi_itself_and_finalize_it(thread_level):
     env = {"MPI4PY_RC_THREAD_LEVEL": thread_level, "MGE_SYNCBN_TIMEOUT": "30"}
     first, second = on_ranks(2, beside_the_scripts_own_mpi_calls, env=env)
     np.testing.assert_allclose([first, second], [[-0.999995] * 502, [0.999995] * 502], atol=1e-6)
+
+
+def traced_on_one_rank_only():
+    rank, layer = distributed.get_rank(), randomized(SyncBatchNorm(3))
+    run = jit.trace(forward_and_backward) if rank else forward_and_backward
+    for seed in range(3):
+        xs, dys = zip(*(batch(UNEVEN[0], 2 * seed + k) for k in range(2)), strict=True)
+        expected = expected_on_ranks(layer, xs, dys)[rank]
+        assert_matches(step(layer, xs[rank], dys[rank], run=run), expected, absent=["dresidual"])
+
+
+def test_a_traced_rank_meets_an_eager_one():
+    on_ranks(2, traced_on_one_rank_only, env={"MGE_SYNCBN_TIMEOUT": "60"})
 
 
 def layers_of_different_widths():
