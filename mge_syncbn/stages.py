@@ -89,11 +89,6 @@ class Activation(NamedTuple):
     default_param: float = 0.0
 
 
-def _is_not_positive(z: Node) -> Node:
-    """False for NaN, which ReLU passes on, with its gradient."""
-    return select(z > 0, 1, z) < 1
-
-
 def _relu6(z: Node) -> Node:
     return minimum(6, maximum(0, z))  # in this order, the slope is 0 at both kinks
 
@@ -113,7 +108,7 @@ def _mish(z: Node) -> Node:
 
 ACTIVATIONS = {
     "identity": Activation(lambda z, _: z, lambda y, _: y),
-    "relu": Activation(lambda z, _: select(_is_not_positive(z), 0, z)),
+    "relu": Activation(lambda z, _: select(z <= 0, 0, z)),  # NaN passes, with its gradient
     "relu6": Activation(lambda z, _: _relu6(z)),
     "leaky_relu": Activation(
         lambda z, slope: select(z > 0, z, z * slope),
@@ -247,7 +242,7 @@ def layer_graph(
     graph = Graph("SyncBatchNorm", tuple(buffers.values()), stores)
     if variant.activation == "relu" and "residual" in values:
         # y tells where ReLU cut, so the residual need not be kept.
-        return graph, ((_is_not_positive(total), _is_not_positive(read(y))),)
+        return graph, ((total <= 0, read(y) <= 0),)
     if not variant.is_invertible:
         return graph, ()
     assert activation.invert is not None

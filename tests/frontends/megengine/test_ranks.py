@@ -5,7 +5,7 @@ import time
 
 import numpy as np
 import pytest
-from megengine import Tensor
+from megengine import Tensor, jit
 
 from mge_syncbn import distributed
 from mge_syncbn.module import InPlaceABN, InPlaceABNSync, NaiveSyncBatchNorm, SyncBatchNorm
