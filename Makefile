@@ -14,8 +14,9 @@ test: $(MEGENGINE)/.installed $(TORCH)/.installed
 test-megengine: $(MEGENGINE)/.installed
 	$(MEGENGINE)/bin/pytest $(ARGS)
 
+# The back ends and the transports know no framework, so the other suite runs their tests.
 test-torch: $(TORCH)/.installed
-	$(TORCH)/bin/pytest $(ARGS)
+	$(TORCH)/bin/pytest --ignore tests/codegen --ignore tests/comm $(ARGS)
 
 test-oldest-torch: $(OLDEST_TORCH)/.installed
 	$(OLDEST_TORCH)/bin/pytest tests/frontends/torch tests/stored $(ARGS)

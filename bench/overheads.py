@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Mapping
 from functools import partial
 from importlib.util import find_spec
+from unittest import mock
 
 from bench import models
 from bench.framework import Layer, Step, load
@@ -114,14 +115,14 @@ def _over_mpi(settings: Settings) -> list[Row]:
 
 
 def _over_gloo(settings: Settings) -> list[Row]:
-    from torch import distributed
+    from torch import device, distributed
 
-    from mge_syncbn.frontends.torch.transports import transport_for
+    from mge_syncbn.frontends.torch import transports
 
     alone, _ = distributed.new_subgroups(1)
     library = distributed.new_group()
-    # As for ranks on several hosts.
-    vars(transport_for(library, load("torch").tensor(noise((1,))).device))["_mailbox"] = None
+    with mock.patch.object(transports, "open_mailbox", return_value=None):  # as on several hosts
+        assert transports.transport_for(library, device("cpu")).adds
     groups = {SHARED: None, "gloo": library, "alone": alone}
     return _exchange_rows(settings, {name: {"process_group": g} for name, g in groups.items()})
 

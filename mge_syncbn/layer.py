@@ -59,6 +59,7 @@ class Prepared(NamedTuple):
 
 
 def _number(name: str, value: Any, low: float, high: float, wanted: str) -> float:
+    value = value.item() if getattr(value, "ndim", None) == 0 else value
     if not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     if not (low <= float(value) <= high and math.isfinite(value)):

@@ -111,7 +111,7 @@ class OverMpi:
         assert job is not None
         self.group, self.size, self.job = group, group.size, job
 
-    @functools.cached_property
+    @property
     def _state(self) -> State:
         return _shared_state(self.group.members)
 

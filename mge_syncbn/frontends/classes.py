@@ -34,7 +34,7 @@ class Layer:
     activation: str | None
     stats_mode: str | None = None
     is_invertible = False
-    layer_name = ""  # in the model once that is converted; until then, after where it was built
+    layer_name = ""  # in the model if it was converted, or else after where it was built
     _has_settings = True  # false where names such as `activation` are a converted layer's own
 
     def _setting(self, name: str, default: Any = None) -> Any:

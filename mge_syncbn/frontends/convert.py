@@ -66,7 +66,8 @@ class Converter(ABC):
             if self._is_stock_norm(module):
                 self._convert_layer(module)
             if isinstance(module, self.classes.ours):
-                module.layer_name = name or module.layer_name or name_by_birthplace(id(group))
+                # A layer keeps a name that it has: other ranks may not convert it again.
+                module.layer_name = module.layer_name or name or name_by_birthplace(id(group))
                 if group is not None:
                     setattr(module, self.group_attribute, group)
         if fuse:

@@ -10,23 +10,29 @@ import traceback
 from collections import Counter
 from collections.abc import Hashable
 from pathlib import Path
+from types import FrameType
 
 _PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 
-# How many layers each call stack has built. Any call of a layer starts the counts afresh, because
+# How many layers each call stack has built. A training call starts the counts afresh, because
 # ranks in different groups may go round a loop that builds and runs one more or less often.
 _built: Counter[Hashable] = Counter()
 restart_counts = _built.clear
 
 
+def _builds_a_module(frame: FrameType) -> bool:
+    is_constructor = frame.f_code.co_name == "__init__"
+    return is_constructor and hasattr(type(frame.f_locals.get("self")), "named_modules")
+
+
 def name_by_birthplace(*kind: Hashable) -> str:
     """Layers from one line are numbered, among those of the same `kind`."""
-    frames = [(frame.f_code, line) for frame, line in traceback.walk_stack(None)]
-    outside = [(code, line) for code, line in frames if not code.co_filename.startswith(_PACKAGE)]
-    places = [f"{os.path.basename(code.co_filename)}:{line}" for code, line in outside or frames]
+    frames = [*traceback.walk_stack(None)]
+    outside = [(f, line) for f, line in frames if not f.f_code.co_filename.startswith(_PACKAGE)]
+    places = [f"{os.path.basename(f.f_code.co_filename)}:{line}" for f, line in outside or frames]
     _built[key := (*places, *kind)] += 1
-    # Up to the outermost constructor, the lines are the model's own, whoever asked for it.
-    constructors = [k for k, (code, _) in enumerate(outside) if code.co_name == "__init__"]
+    # Up to the outermost module's constructor, the lines are the model's own, whoever asked for it.
+    constructors = [k for k, (frame, _) in enumerate(outside) if _builds_a_module(frame)]
     own = places[: max(constructors, default=0) + 1]
     route = f" by route {hashlib.sha256(repr(own).encode()).hexdigest()[:6]}" * (len(own) > 1)
     return f"built at {own[0]}{route}" + f", number {_built[key]}" * (_built[key] > 1)

@@ -29,7 +29,8 @@ def normalize(
     backend: str,
     caller: str = "",
 ) -> Tensor:
-    restart_counts()
+    if options.training:
+        restart_counts()
     mode, momentum = current_mode(), None
     if isinstance(options.momentum, RawTensor):
         # Outside a trace its value is known, and can be checked like any number's.

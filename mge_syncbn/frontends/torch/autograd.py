@@ -104,7 +104,7 @@ def _name_in_place_abn(operation: Operation, error: RuntimeError) -> None:
         raise RuntimeError(
             "a tensor that in-place ABN needs for backward was modified by an inplace operation. "
             "The layer keeps only its output, so an op after it, such as ReLU(inplace=True) or +=, "
-            "must not overwrite that"
+            "must not overwrite that. Nor may the layer be the first op of a checkpoint"
         ) from error
 
 

@@ -9,8 +9,8 @@ class Caller:
 
     def __init__(self, text: str) -> None:
         self.text = text
-        data = bytearray(text.encode(errors="replace"))
-        self.encoded = torch.frombuffer(data, dtype=torch.uint8) if data else None
+        data = [*text.encode(errors="replace")]
+        self.encoded = torch.tensor(data, dtype=torch.uint8, device="cpu") if data else None
 
     def __reduce__(self) -> tuple[type, tuple[str]]:
         return Caller, (self.text,)

@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from mge_syncbn.frontends.torch.groups import live_group
 from mge_syncbn.frontends.torch.modules import SyncBatchNorm
+from mge_syncbn.frontends.torch.private import timeout_of
 from mge_syncbn.frontends.torch.transports import OverTorch, transport_for
 
 
@@ -81,8 +82,26 @@ class _Layers(Joinable):
         # Ranks meet to set transports up, so those in several groups keep to one order.
         ordered = sorted(filter(None, groups), key=dist.get_process_group_ranks)
         transports = [transport_for(group, self.join_device) for group in ordered]
-        ready = [transport.apart_from_gradients() for transport in transports if transport]
+        ready = [*filter(None, transports)]
+        _make_twins(ready, wrapper.process_group, self.join_device)
         return _StandingIn(type(wrapper).join_hook(wrapper, **options), ready)
+
+
+def _make_twins(transports: list[OverTorch], everyone: Any, device: torch.device) -> None:
+    """A thread's messages need a group of their own, unless they go through a mailbox."""
+    lacking = [each for each in transports if not each.address and each.twin is None]
+    own: dict[tuple[tuple[int, ...], str], OverTorch] = {
+        (tuple(dist.get_process_group_ranks(each.group)), each.name): each for each in lacking
+    }
+    # All ranks of the world must make each group, in one order, or else only its members.
+    needs: list[Any] = [[*own]] * everyone.size()
+    if is_world := everyone.size() == dist.get_world_size():
+        dist.all_gather_object(needs, [*own], everyone)
+    patience, backend = timeout_of(everyone, device), dist.get_backend(everyone)
+    for ranks, name in sorted({key for need in needs for key in need}):
+        twin = dist.new_group([*ranks], patience, backend, use_local_synchronization=not is_world)
+        if (ranks, name) in own:
+            own[ranks, name].twin = twin
 
 
 class _Leaving(JoinHook):

@@ -15,6 +15,7 @@ from mge_syncbn.frontends.torch.native_op import (
     binding,
     native_op,
 )
+from mge_syncbn.frontends.torch.private import is_in_backward
 from mge_syncbn.ir.types import Layout
 from mge_syncbn.runtime.cpu import cpu
 from mge_syncbn.runtime.kernel import Device
@@ -86,7 +87,11 @@ def launch(
     are_conformed: bool = False,
 ) -> tuple[Tensor, ...]:
     """All the slots. Updates are written over their operands, and `in_place`, y over x."""
-    restart_counts()
+    if operation.updates or call.transport:
+        restart_counts()
+        if is_in_backward():  # checkpointing is running a layer again: it has seen this batch
+            updated = operation.updates.values()
+            operands = [t.clone() if k in updated else t for k, t in enumerate(operands)]
     first = operation.first_full
     # With one value a row both layouts are the same bytes, and this chooses the faster one.
     is_last = first is not None and operands[first].stride(1) == 1

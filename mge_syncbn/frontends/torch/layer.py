@@ -7,11 +7,16 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
-from mge_syncbn.frontends.torch import graph_ops, private
+from mge_syncbn.frontends.torch import graph_ops
 from mge_syncbn.frontends.torch.autograd import Route, apply, requires_grad
 from mge_syncbn.frontends.torch.callers import NOBODY, Caller
 from mge_syncbn.frontends.torch.groups import live_group
-from mge_syncbn.frontends.torch.in_place import latest_values, may_overwrite, set_aside
+from mge_syncbn.frontends.torch.in_place import (
+    latest_values,
+    may_overwrite,
+    note_overwrite,
+    set_aside,
+)
 from mge_syncbn.frontends.torch.launch import launch, launch_in_place
 from mge_syncbn.frontends.torch.memory import Misfit
 from mge_syncbn.frontends.torch.step_op import through_op
@@ -55,10 +60,6 @@ def _run(
         raise ValueError(
             f"Expected more than 1 value per channel when training, got input size {shape}"
         )
-    elif private.is_in_backward():
-        # Checkpointing is running the layer again, and its statistics have seen this batch.
-        for index in operation.updates.values():
-            operands[index] = operands[index].clone()
 
     call = Call(shape, numbers, transport, caller)
     if options.is_invertible:
@@ -78,6 +79,8 @@ def _run_in_place(
 ) -> Tensor:
     x, overwrites = operands[0], may_overwrite(operands[0])
     is_recorded = is_grad_enabled() and True in map(requires_grad, operands)
+    if overwrites and route is launch:
+        note_overwrite(x, call.caller)
     # A traced graph will meet other weights, and its tracer must see the write.
     if route is launch and not (
         is_recorded and must_keep_input(parameters, latest_values, options, x.dtype)

@@ -8,15 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mge_syncbn.frontends.torch.private import is_batched_gradient
 from mge_syncbn.frontends.torch.tensors import DTYPES
 from mge_syncbn.ir.nodes import Node, walk
 from mge_syncbn.ir.types import Extent
 from mge_syncbn.runtime.operation import Operation
 from mge_syncbn.runtime.program import Call
 
+
+def _detached(tensor: Tensor) -> Tensor:
+    """Batched gradients cannot be detached, and have no gradients of their own."""
+    return tensor if is_batched_gradient(tensor) else tensor.detach()
+
+
 # Any other elementwise op is PyTorch's function of the same name.
 _ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
-    "stop_gradient": Tensor.detach,
+    "stop_gradient": _detached,
     "leq": torch.le,
     "select": torch.where,
     "fma": lambda a, b, c: a * b + c,
@@ -61,9 +68,9 @@ def in_stock_ops(operation: Operation, call: Call, operands: Sequence[Tensor]) -
             case "sum" | "sum_sqr":
                 return (args[0] * args[0] if node.op == "sum_sqr" else args[0]).sum(axes, True)
             case "typical":
-                return (args[0].detach().sum(axes, True) / size).nan_to_num(0, 0, 0)
+                return (_detached(args[0]).sum(axes, True) / size).nan_to_num(0, 0, 0)
             case "sample":
-                rows = args[0].detach().transpose(0, 1).reshape(channels, size)
+                rows = _detached(args[0]).transpose(0, 1).reshape(channels, size)
                 return rows[:, int(node.attr * size) :][:, :1].sum(1).reshape(shapes[node.extent])
             case "custom_gradient":
                 raise RuntimeError(
@@ -81,4 +88,4 @@ def in_stock_ops(operation: Operation, call: Call, operands: Sequence[Tensor]) -
             result = values[store.value]
             memory[store.place.buffer] = result if store.value.is_full else result.reshape(-1)
     pairs = zip(operation.slots[operation.results], operation.has_gradient, strict=False)
-    return [memory[buffer] if has else memory[buffer].detach() for buffer, has in pairs]
+    return [memory[buffer] if has else _detached(memory[buffer]) for buffer, has in pairs]

@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn import functional as F
@@ -16,9 +17,9 @@ from mge_syncbn.frontends.torch.private import (
     BatchNormBase,
     LazyNormBase,
     NormBase,
-    is_in_backward,
     let_ddp_take,
 )
+from mge_syncbn.frontends.torch.step_op import count_batches
 from mge_syncbn.layer import ALONE, Options, check_options, describe_extras
 
 Activation = tuple[str, float | None]  # a name and a parameter
@@ -147,8 +148,8 @@ class SyncBatchNorm(Layer, NormBase):
 
     def _count_batches(self, count: int) -> None:
         """A converted subclass counts by itself, and must not when checkpointing runs it again."""
-        if is_dynamo_compiling() or not is_in_backward():
-            self.num_batches_tracked.add_(count)
+        run = torch.ops.mge_syncbn.count_batches if is_dynamo_compiling() else count_batches
+        run(self.num_batches_tracked, count)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"process_group": save_group(self.process_group)}

@@ -43,6 +43,8 @@ def overwritable_base(view: Tensor) -> Tensor | None:
     """
     if view._base is None:
         return view
+    if torch.compiler.is_dynamo_compiling():  # which cannot ask further
+        return view._base
     creation = torch._C._autograd._get_creation_meta(view)
     return view._base if creation == torch._C._autograd.CreationMeta.DEFAULT else None
 

@@ -17,6 +17,7 @@ from mge_syncbn.frontends.torch import callers
 from mge_syncbn.frontends.torch.launch import launch
 from mge_syncbn.frontends.torch.memory import Allocator
 from mge_syncbn.frontends.torch.native_op import LIBRARY
+from mge_syncbn.frontends.torch.private import is_in_backward
 from mge_syncbn.frontends.torch.transports import OverTorch, traced_transport
 from mge_syncbn.runtime.operation import Operation
 from mge_syncbn.runtime.program import Call, forms_of
@@ -82,6 +83,16 @@ for _count in _COUNTS:
     LIBRARY.impl(_name, functools.partial(_run, _count), "CompositeExplicitAutograd")
     torch.library.register_fake(f"mge_syncbn::{_name}", functools.partial(_run_fake, _count))
 
+
+def count_batches(counter: Tensor, count: int) -> None:
+    """As an op, it asks about checkpointing when its graph runs, not when that is traced."""
+    if not is_in_backward():
+        counter.add_(count)
+
+
+LIBRARY.define("count_batches(Tensor(a!) counter, int count) -> ()")
+LIBRARY.impl("count_batches", count_batches, "CompositeExplicitAutograd")
+torch.library.register_fake("mge_syncbn::count_batches", lambda counter, count: None)
 
 _tokens = WeakIdKeyDictionary()  # by their graph's anchor
 

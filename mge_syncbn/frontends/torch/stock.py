@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from mge_syncbn.frontends.torch.in_place import may_overwrite
 from mge_syncbn.frontends.torch.tensors import describe_all
 from mge_syncbn.layer import Options, buffers_for, check_tensors
 
@@ -36,7 +37,10 @@ def normalize_with_stock_ops(tensors: Sequence[Any], options: Options) -> Tensor
         momentum = 1 / float(count) if momentum is None else momentum
     if options.is_invertible and weight is not None:
         weight = torch.where(weight < 0, -weight, weight) + options.eps
-    z = F.batch_norm(x, mean, var, weight, bias, options.training, momentum or 0.0, options.eps)
+    overwrites = options.is_invertible and may_overwrite(x)
+    kept = x.clone() if overwrites else x
+    z = F.batch_norm(kept, mean, var, weight, bias, options.training, momentum or 0.0, options.eps)
     if residual is not None:
         z = z + residual
-    return _ACTIVATIONS[str(options.activation)](z, options.activation_param)
+    y = _ACTIVATIONS[str(options.activation)](z, options.activation_param)
+    return x.copy_(y) if overwrites else y

@@ -1,11 +1,12 @@
 """How a PyTorch rank reaches its group: through a mailbox on one host, or torch.distributed."""
 
+import math
 import os
 import threading
+import time
 import weakref
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from mge_syncbn.frontends.torch.groups import group_named
 from mge_syncbn.frontends.torch.private import timeout_of
 from mge_syncbn.frontends.torch.wire import Wire
 
+_TIMEOUT_KEPT = 1e-3  # seconds
+
 
 class OverTorch:
     """A group's `Transport` for the tensors of one device. Nothing is sent until it is used."""
@@ -27,7 +30,11 @@ class OverTorch:
         self.size: int = group.size()
         self.name: str = group.group_name
         self._lock = threading.RLock()
-        self._twin: Any = None  # a group of the same ranks, for exchanges alone
+        self._address: int | None = None
+        self._mailbox: Mailbox | None = None
+        self._timeout_read = -math.inf
+        # A group of the same ranks, so that exchanges need keep no order with other collectives.
+        self.twin: Any = None
 
     @property
     def group(self) -> Any:
@@ -37,8 +44,7 @@ class OverTorch:
             )
         return group
 
-    @cached_property
-    def _mailbox(self) -> Mailbox | None:
+    def _open_mailbox(self) -> Mailbox | None:
         group = self.group
         if self._device.type != "cpu" or "cpu:gloo" not in dist.get_backend_config(group):
             return None
@@ -50,23 +56,26 @@ class OverTorch:
             return [bytes(row.tolist()) for row in rows]
 
         members = dist.get_process_group_ranks(group)
-        if mailbox := open_mailbox(gather, exchange_function, group.rank(), members):
-            mailbox.set_timeout(timeout_of(group, self._device).total_seconds())
-        return mailbox
+        return open_mailbox(gather, exchange_function, group.rank(), members)
 
-    @cached_property
-    def _wire(self) -> Wire:
-        return Wire(self._device)
-
-    @cached_property
-    def adds(self) -> bool:
-        return self._mailbox is None
-
-    @cached_property
+    @property
     def address(self) -> int:
-        return self._mailbox.address if self._mailbox else 0
+        if self._address is None:
+            with self._lock:
+                if self._address is None:
+                    self._mailbox, self._wire = self._open_mailbox(), Wire(self._device)
+                    self._address = self._mailbox.address if self._mailbox else 0
+        return self._address
+
+    @property
+    def adds(self) -> bool:
+        return not self.address
 
     def turn(self, label: bytes) -> AbstractContextManager[Any]:
+        # A group's timeout can be changed, but reading it takes as long as an exchange.
+        if self._mailbox and (now := time.monotonic()) > self._timeout_read + _TIMEOUT_KEPT:
+            self._mailbox.set_timeout(timeout_of(self.group, self._device).total_seconds())
+            self._timeout_read = now
         return self._lock
 
     def error(self) -> BaseException:
@@ -75,27 +84,15 @@ class OverTorch:
 
     def exchange(self, message: Tensor, label: bytes, rows: int) -> Tensor:
         with self._lock:
-            return self._wire.exchange(self._twin or self.group, message, label, rows)
-
-    def apart_from_gradients(self) -> "OverTorch":
-        """Every rank calls this, so that exchanges need keep no order with other collectives."""
-        if self._mailbox is None and self._twin is None:
-            group = self.group
-            self._twin = dist.new_group(
-                dist.get_process_group_ranks(group),
-                timeout_of(group, self._device),
-                dist.get_backend(group),
-                use_local_synchronization=self.size < dist.get_world_size(),
-            )
-        return self
+            return self._wire.exchange(self.twin or self.group, message, label, rows)
 
     def stand_in(self) -> None:
         """Bring nothing to every exchange, until all ranks do."""
         is_needed = True
         while is_needed:
-            with self._lock:
+            with self.turn(b""):
                 mailbox = self._mailbox
-                is_needed = mailbox.stand_in() if mailbox else self._wire.stand_in(self._twin)
+                is_needed = mailbox.stand_in() if mailbox else self._wire.stand_in(self.twin)
 
 
 _transports: weakref.WeakKeyDictionary[Any, dict[torch.device, OverTorch]]

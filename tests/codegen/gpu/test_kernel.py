@@ -76,9 +76,9 @@ def test_the_workspace_may_hold_anything_and_keeps_no_count(junk):
 @pytest.mark.parametrize("is_synchronized", [False, True])
 def test_every_channel_reads_the_count_before_it_is_updated(is_synchronized):
     class OneRank:
-        size = 1
+        size, adds, address = 1, False, 0
 
-        def gather(self, message, purpose):
+        def exchange(self, message, label, rows):
             return message
 
     (x, _, _, mean, var), _ = layer_inputs((2, 12, 256))

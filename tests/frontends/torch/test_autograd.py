@@ -1,14 +1,16 @@
 """Gradients of every order, and autograd's modes."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
 from torch.autograd import grad, gradcheck, gradgradcheck
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from mge_syncbn import stages
-from mge_syncbn.torch import InPlaceABN, SyncBatchNorm, sync_batch_norm
+from mge_syncbn.torch import InPlaceABN, SyncBatchNorm, convert_sync_batchnorm, sync_batch_norm
 from tests.frontends.torch.steps import check_step, random, saved_by, trained
 
 ACTIVATIONS = [None, *list(stages.ACTIVATIONS)[1:]]
@@ -128,6 +130,30 @@ def test_checkpointing_updates_the_statistics_once(use_reentrant, momentum):
     checkpoint(layer, x, use_reentrant=use_reentrant).sum().backward()
     assert layer.num_batches_tracked == 1
     assert layer.running_mean.item() == pytest.approx(momentum or 1)
+
+
+@pytest.mark.parametrize("use_reentrant", [True, False])
+def test_checkpointing_a_compiled_layer_updates_the_statistics_once(use_reentrant):
+    class Counting(nn.BatchNorm1d):
+        def forward(self, x):
+            self.num_batches_tracked.add_(1)
+            return nn.functional.batch_norm(x, self.running_mean, self.running_var, training=True)
+
+    torch.compiler.reset()
+    model = convert_sync_batchnorm(nn.Sequential(nn.BatchNorm1d(1), Counting(1)))
+    run = torch.compile(model, fullgraph=True, backend="aot_eager")
+    x = torch.tensor([[0.0], [2.0]], requires_grad=True)
+    checkpoint(run, x, use_reentrant=use_reentrant).sum().backward()
+    assert model[0].running_mean.item() == pytest.approx(0.1)
+    run(x)
+    assert [layer.num_batches_tracked for layer in model] == [2, 2]
+
+
+def test_selective_checkpointing():
+    layer, x = trained(SyncBatchNorm(3, activation="relu")), random((4, 3, 5))
+    contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.convolution.default])
+    check_step(layer, x, run=partial(checkpoint, layer, use_reentrant=False, context_fn=contexts))
+    assert layer.num_batches_tracked == 1
 
 
 def test_a_layer_cast_between_forward_and_backward_is_refused():

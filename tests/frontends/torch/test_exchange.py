@@ -2,17 +2,21 @@
 
 import copy
 import functools
+import time
+from datetime import timedelta
 from unittest import mock
 
 import pytest
 import torch
 from torch import distributed as dist
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.distributed.algorithms import Join
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 from mge_syncbn.comm.protocol import make_label
+from mge_syncbn.frontends.torch import transports
 from mge_syncbn.frontends.torch.transports import transport_for
 from mge_syncbn.frontends.torch.wire import FIRST_ROOM, HEADER, VERDICTS_AT_ONCE, Wire
 from mge_syncbn.torch import (
@@ -26,6 +30,7 @@ from tests.frontends.torch.job import jobs_of
 from tests.frontends.torch.steps import assert_unchanged, random, state_of, trained
 from tests.frontends.torch.test_ranks import check_shards
 from tests.hosts import on_another_host
+from tests.ranks import HANG_SECONDS
 
 CPU = torch.device("cpu")
 
@@ -88,6 +93,15 @@ def check_other_widths_variants_and_directions(rank, group):
         y.sum().backward() if rank == 0 else plain(x)
 
 
+class Trainer:
+    def __init__(self, rank, build):
+        if rank == 0:
+            self.model = build()
+        dist.barrier()
+        if rank != 0:
+            self.model = build()
+
+
 @on_each_transport
 def check_extra_layers_on_one_rank_raise_no_alarm(rank, group):
     def network():
@@ -95,11 +109,12 @@ def check_extra_layers_on_one_rank_raise_no_alarm(rank, group):
 
     if rank == 0:
         extra = network()
-    model = network()
+    model = Trainer(rank, network).model
     for _ in range(2):
         if rank == 0:
             extra.eval()(random((4, 3)))
             model, extra = copy.deepcopy(model), network()
+            convert_sync_batchnorm(nn.Sequential(extra, model), group)
         check_shards(model[1], rank, [(2, 3), (3, 3)])
 
 
@@ -148,6 +163,37 @@ def check_join(rank, group):
         assert_close(model.state_dict(), alone.state_dict())
         if counts[rank] == max(counts):
             assert_close(*([p.grad for p in each.parameters()] for each in (model, alone)))
+
+
+def check_join_with_sub_groups(rank):
+    groups = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3, 4], [5], [6, 7])]
+    group = next(group for group in groups if isinstance(group, dist.ProcessGroup))
+    layer = SyncBatchNorm(1, momentum=None, process_group=group)
+    wrapper = DistributedDataParallel(layer, broadcast_buffers=False)
+    with on_another_host(rank < 5), Join([wrapper, joinable(wrapper)]):
+        for _ in range(1 + rank % 2):
+            wrapper(torch.tensor([[rank - 1.0], [rank + 1.0]])).sum().backward()
+    if rank % 2:  # the mean of its group's ranks, and then its own alone
+        first = sum(dist.get_process_group_ranks(group)) / group.size()
+        assert layer.running_mean.item() == pytest.approx((first + rank) / 2)
+    dist.barrier(dist.new_group())
+
+
+def check_a_changed_timeout_holds(rank):
+    group = dist.new_group(timeout=timedelta(seconds=HANG_SECONDS))
+    layer, x = SyncBatchNorm(3, process_group=group), random((4, 3))
+    layer(x)
+    with mock.patch.object(transports, "timeout_of", lambda *_: timedelta(seconds=0.25)):
+        time.sleep(0.01)
+        if rank == 0:
+            assert_refused(layer, x, "rank 1 did not come within 0.25 s")
+    dist.barrier()
+
+
+def check_fake_tensors_send_nothing(rank):
+    layer = SyncBatchNorm(3)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert layer(torch.empty(2 + rank, 3)).shape == (2 + rank, 3)
 
 
 def check_a_gpu_reads_its_verdicts_later(rank):
@@ -207,10 +253,12 @@ failures, test_on_every_rank = jobs_of(
             check_in_place_abn_may_keep_x_on_one_rank_only,
             check_equal_blocks_share_a_compiled_graph,
             check_join,
+            check_a_changed_timeout_holds,
+            check_fake_tensors_send_nothing,
             check_a_gpu_reads_its_verdicts_later,
             check_a_mixed_sum_changes_no_statistic,
         ],
-        8: [check_eight_ranks_on_two_hosts],
+        8: [check_join_with_sub_groups, check_eight_ranks_on_two_hosts],
     }
 )
 

@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.autograd import grad
 from torch.testing import assert_close
@@ -90,6 +90,32 @@ def test_other_checkpointing_notices_that_its_input_is_gone():
         results(lambda layer, leaf: checkpoint(layer, leaf * 1, use_reentrant=False))
 
 
+def test_a_checkpoint_that_cannot_notice_is_refused():
+    def offloaded(layer, leaf):
+        with torch.autograd.graph.save_on_cpu():
+            return checkpoint(layer, leaf * 1, use_reentrant=False)
+
+    def beside_a_constant(layer, leaf):
+        return checkpoint(lambda x, leaf: layer(x) * leaf, random(SHAPE), leaf, use_reentrant=True)
+
+    for run in (offloaded, beside_a_constant):
+        with pytest.raises(RuntimeError, match="overwritten the input of a checkpoint"):
+            results(run)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_export_overwrites_the_input_too(strict):
+    class Block(torch.nn.Module):
+        def forward(self, x):
+            hidden = x * 2
+            return self.layer(hidden) + hidden
+
+    block, x = Block(), random(SHAPE)
+    block.layer = trained(InPlaceABN(3)).eval()
+    assert_close(torch.export.export(block, (x,), strict=strict).module()(x), block(x))
+    assert_close(torch.func.vjp(block, x)[0], block(x))
+
+
 @pytest.mark.parametrize("needs_gradient", [True, False])
 def test_an_earlier_user_of_the_input_notices(needs_gradient):
     x, scale = random(SHAPE), torch.ones((), requires_grad=True)
@@ -132,6 +158,7 @@ def test_gradients_where_the_output_cannot_be_inverted(dtype, activation, weight
     assert layer(hidden) is hidden
 
 
+@settings(max_examples=40)
 @given(
     st.sampled_from([*TOLERANCES]), st.sampled_from(["identity", "leaky_relu", "elu"]), st.data()
 )

@@ -130,6 +130,7 @@ def test_small_case(name):
         {},
         {"momentum": None},
         {"momentum": 0.9, "eps": 0.1},
+        {"momentum": torch.tensor(0.25)},
         {"affine": False},
         {"bias": False},
         {"track_running_stats": False},

@@ -43,9 +43,10 @@ def collectives():
     labels, run = [], Program.run
 
     def counted(program, call, *arguments):
+        slots = run(program, call, *arguments)  # raises for operands that must be copied first
         if call.transport:
             labels.append(program.label(call))
-        return run(program, call, *arguments)
+        return slots
 
     with mock.patch.object(Program, "run", counted):
         yield labels

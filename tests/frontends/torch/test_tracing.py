@@ -241,8 +241,9 @@ def test_func_grad_updates_the_buffers_that_it_is_given(momentum):
 
 
 @pytest.mark.parametrize("training", [True, False])
-def test_batched_gradients(training):
-    layer, x = trained(SyncBatchNorm(3, activation="silu")).train(training), random((4, 3, 2))
+@pytest.mark.parametrize("activation", [None, "silu"])
+def test_batched_gradients(training, activation):
+    layer, x = trained(SyncBatchNorm(3, activation=activation)).train(training), random((4, 3, 2))
     jacobian = torch.autograd.functional.jacobian
     assert_close(jacobian(layer, x, vectorize=True), jacobian(layer, x), rtol=1e-4, atol=1e-5)
 
