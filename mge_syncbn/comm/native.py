@@ -18,9 +18,11 @@ from mge_syncbn.codegen.abi import ENTRY, Status
 from mge_syncbn.codegen.builder import F64, I8, I32, I64, PTR, Code, Pointer, Value, Variable
 from mge_syncbn.comm.protocol import DIGEST_BYTES, LABEL_BYTES
 
-# A rank that waits spins, then yields its core, then naps for a hundredth of the time so far.
+# A rank that waits spins, then yields its core, then naps for a hundredth of the time so far. Only
+# a nap lets the system move another thread to the core, such as one that holds up the peer.
 SPINS = 300
-YIELDING_MICROSECONDS = 20_000
+YIELDING_MICROSECONDS = 200
+TRUSTING_MICROSECONDS = 20_000  # before it asks whether the peer will ever come
 LONGEST_NAP_MICROSECONDS = 10_000
 REPORT_BYTES = 1024
 
@@ -110,9 +112,10 @@ class Emitter:
             with code.when(polls.value > SPINS):
                 code.call("sched_yield", I32)
                 waited = self._now() - start.value
-                with code.when(waited > YIELDING_MICROSECONDS):
+                with code.when(waited > TRUSTING_MICROSECONDS):
                     check_peer()
                     self._check_patience(peer, waited)
+                with code.when(waited > YIELDING_MICROSECONDS):
                     nap = (waited // 100).at_most(LONGEST_NAP_MICROSECONDS)
                     code.call("usleep", I32, self.int32(nap))
 

@@ -89,9 +89,10 @@ def launch(
     """All the slots. Updates are written over their operands, and `in_place`, y over x."""
     if operation.updates or call.transport:
         restart_counts()
-        if is_in_backward():  # checkpointing is running a layer again: it has seen this batch
-            updated = operation.updates.values()
-            operands = [t.clone() if k in updated else t for k, t in enumerate(operands)]
+    if operation.updates and is_in_backward():
+        # Checkpointing is running a layer again, whose statistics have seen this batch.
+        updated = operation.updates.values()
+        operands = [t.clone() if k in updated else t for k, t in enumerate(operands)]
     first = operation.first_full
     # With one value a row both layouts are the same bytes, and this chooses the faster one.
     is_last = first is not None and operands[first].stride(1) == 1
