@@ -5,6 +5,7 @@ layers built so far would not do: one rank may build more than the others.
 """
 
 import hashlib
+import inspect
 import os
 import traceback
 from collections import Counter
@@ -27,7 +28,7 @@ def _builds_a_module(frame: FrameType) -> bool:
 
 def name_by_birthplace(*kind: Hashable) -> str:
     """Layers from one line are numbered, among those of the same `kind`."""
-    frames = [*traceback.walk_stack(None)]
+    frames = [*traceback.walk_stack(inspect.currentframe())]
     outside = [(f, line) for f, line in frames if not f.f_code.co_filename.startswith(_PACKAGE)]
     places = [f"{os.path.basename(f.f_code.co_filename)}:{line}" for f, line in outside or frames]
     _built[key := (*places, *kind)] += 1
