@@ -46,6 +46,9 @@ class Framework(Protocol):
 
     def to_numpy(self, tensor: Any) -> Array: ...
 
+    def seed(self) -> None:
+        """Make dropout draw the same masks again."""
+
     def wait(self) -> None:
         """Return when all queued work is done."""
 

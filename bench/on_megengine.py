@@ -119,6 +119,10 @@ def step(layer: Layer, usage: Usage, inputs: Sequence[Any], dy: Any) -> Step:
     return partial(megengine.jit.trace(run, symbolic=True) if is_traced else run, dy, *inputs)
 
 
+def seed() -> None:
+    megengine.random.seed(0)
+
+
 def training_step(model: Any, images: Any, labels: Array) -> Callable[[], Any]:
     optimizer, targets = SGD(model.parameters(), 1e-3, 0.9), megengine.Tensor(labels, "int32")
     manager = GradManager().attach(model.parameters())

@@ -34,6 +34,10 @@ def to_numpy(tensor: Any) -> Array:
     return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32)).numpy()
 
 
+def seed() -> None:
+    torch.manual_seed(0)
+
+
 def wait() -> None:
     """PyTorch's CPU ops are done when they return."""
 
