@@ -14,8 +14,8 @@ from torch import distributed as dist
 from torch.nn import functional as F
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from bench import models
-from bench.networks import MODELS
+from bench import models, on_torch
+from bench.networks import MODELS, seeded_loss
 from bench.on_torch import training_step
 from bench.settings import FEW_SHAPES, SHAPES, Shape, WrongResult
 from bench.tables import COPY, OURS, Ratio, Row, Table, format_table
@@ -134,7 +134,7 @@ def _model_row(name: str, build: Callable[[Any], Any]) -> Row:
     }
     labels = np.arange(len(images))
     steps = {key: training_step(model, images, labels) for key, model in contenders.items()}
-    losses = {key: step().item() for key, step in steps.items()}
+    losses = {key: seeded_loss(on_torch, step) for key, step in steps.items()}
     if not math.isclose(losses[OURS], losses[CUDNN], rel_tol=1e-2):  # convolutions use TF32
         raise WrongResult(f"conversion changed the first loss: {losses}")
     runners = {key: repeating(step, torch.cuda.synchronize) for key, step in steps.items()}

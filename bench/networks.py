@@ -45,16 +45,21 @@ def training_step(
     return framework.training_step(model, images, np.arange(shape[0]) % 1000)
 
 
+def seeded_loss(framework: Framework, step: Callable[[], Any]) -> float:
+    framework.seed()
+    return step().item()
+
+
 def _step_times(settings: Settings, stock: Any, shape: Shape, layout: Layout) -> dict[str, float]:
     framework = load(settings.framework)
     convert = framework.ours.convert_sync_batchnorm
     contenders = {
-        OURS: convert(copy.deepcopy(stock), fuse=True),
+        OURS: convert(copy.deepcopy(stock)),
         "unfused": convert(copy.deepcopy(stock), fuse=False),
         "stock": stock,
     }
     steps = {name: training_step(framework, m, shape, layout) for name, m in contenders.items()}
-    losses = {name: framework.to_numpy(step()).item() for name, step in steps.items()}
+    losses = {name: seeded_loss(framework, step) for name, step in steps.items()}
     if not all(math.isclose(loss, losses["stock"], rel_tol=1e-3) for loss in losses.values()):
         raise WrongResult(f"conversion changed the first loss: {losses}")
     framework.wait()

@@ -52,7 +52,7 @@ def _layer_excesses(framework_name: str, is_ours: bool) -> dict[str, float]:
 def _resnet_excess(framework_name: str, is_ours: bool) -> dict[str, float]:
     framework = load(framework_name)
     model = models.resnet50(framework.nn)
-    model = framework.ours.convert_sync_batchnorm(model, fuse=True) if is_ours else model
+    model = framework.ours.convert_sync_batchnorm(model) if is_ours else model
     run = repeating(training_step(framework, model, RESNET_IMAGES), framework.wait)
     framework.wait()
     return {"ResNet-50's first step": _first_call_excess(run)}

@@ -14,7 +14,9 @@ from torch import distributed as dist
 from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 
+from bench import on_torch
 from bench.isolated import on_gloo_ranks
+from bench.networks import seeded_loss
 from bench.settings import NotApplicable, Settings, Shape, WrongResult
 from bench.tables import OURS, Ratio, Row, Table
 from bench.timing import medians, repeating
@@ -83,10 +85,8 @@ def _warm_steps(
         pair = {
             side + suffix: _step(m, settings, shape, layout, wrap) for side, m in models.items()
         }
-        losses = []
+        losses = [seeded_loss(on_torch, step) for step in pair.values()]
         for step in pair.values():
-            torch.manual_seed(0)  # for dropout
-            losses.append(step().item())
             step()
         if not math.isclose(*losses, rel_tol=1e-3 if settings.dtype is DType.FLOAT32 else 0.1):
             raise WrongResult(f"conversion changed the first loss of {name}: {losses}")
