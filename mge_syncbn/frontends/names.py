@@ -8,6 +8,7 @@ import hashlib
 import inspect
 import os
 import traceback
+import weakref
 from collections import Counter
 from collections.abc import Hashable
 from pathlib import Path
@@ -15,10 +16,19 @@ from types import FrameType
 
 _PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 
-# How many layers each call stack has built. A training call starts the counts afresh, because
-# ranks in different groups may go round a loop that builds and runs one more or less often.
-_built: Counter[Hashable] = Counter()
-restart_counts = _built.clear
+# How many layers each call stack has built, for each model by its id.
+_built_in: dict[int, Counter[Hashable]] = {}
+# The same outside any model. A call of a layer starts these counts afresh, because one rank may
+# go round a loop that builds and runs one more often than another.
+_built_loose: Counter[Hashable] = Counter()
+restart_counts = _built_loose.clear
+
+
+def _counts_of(model: object) -> Counter[Hashable]:
+    if id(model) not in _built_in:
+        _built_in[id(model)] = Counter()
+        weakref.finalize(model, _built_in.pop, id(model))
+    return _built_in[id(model)]
 
 
 def _builds_a_module(frame: FrameType) -> bool:
@@ -31,9 +41,12 @@ def name_by_birthplace(*kind: Hashable) -> str:
     frames = [*traceback.walk_stack(inspect.currentframe())]
     outside = [(f, line) for f, line in frames if not f.f_code.co_filename.startswith(_PACKAGE)]
     places = [f"{os.path.basename(f.f_code.co_filename)}:{line}" for f, line in outside or frames]
-    _built[key := (*places, *kind)] += 1
     # Up to the outermost module's constructor, the lines are the model's own, whoever asked for it.
     constructors = [k for k, (frame, _) in enumerate(outside) if _builds_a_module(frame)]
+    built = (
+        _counts_of(outside[constructors[-1]][0].f_locals["self"]) if constructors else _built_loose
+    )
+    built[key := (*places, *kind)] += 1
     own = places[: max(constructors, default=0) + 1]
     route = f" by route {hashlib.sha256(repr(own).encode()).hexdigest()[:6]}" * (len(own) > 1)
-    return f"built at {own[0]}{route}" + f", number {_built[key]}" * (_built[key] > 1)
+    return f"built at {own[0]}{route}" + f", number {built[key]}" * (built[key] > 1)

@@ -29,8 +29,7 @@ def normalize(
     backend: str,
     caller: str = "",
 ) -> Tensor:
-    if options.training:
-        restart_counts()
+    restart_counts()
     mode, momentum = current_mode(), None
     if isinstance(options.momentum, RawTensor):
         # Outside a trace its value is known, and can be checked like any number's.
