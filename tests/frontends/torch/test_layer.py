@@ -1,6 +1,7 @@
 """The eager layer on one rank: dtypes, strides, options and accuracy."""
 
 import copy
+import inspect
 import pickle
 
 import pytest
@@ -138,6 +139,8 @@ def test_small_case(name):
     ids=str,
 )
 def test_follows_the_stock_layer_over_several_steps(options):
+    if not options.keys() <= inspect.signature(nn.SyncBatchNorm).parameters.keys():
+        pytest.skip("this release's own layer lacks the option")
     ours, stock = SyncBatchNorm(3, **options), nn.SyncBatchNorm(3, **options)
     assert isinstance(ours, nn.modules.batchnorm._BatchNorm)
     assert repr(ours) == repr(stock)
