@@ -28,11 +28,7 @@ def train_step(
     return loss.detach()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--compile", action="store_true", help="use torch.compile")
-    arguments = parser.parse_args()
-    dist.init_process_group("gloo")
+def train(is_compiled: bool) -> None:
     rank, ranks = dist.get_rank(), dist.get_world_size()
     torch.manual_seed(0)  # every rank draws the same model and batches
     # In float32, training soon magnifies the rounding in which any two runs differ.
@@ -40,7 +36,7 @@ def main() -> None:
     patterns = torch.randn(CLASSES, *IMAGE)
     alone = resnet18(num_classes=CLASSES)
     model = DistributedDataParallel(convert_sync_batchnorm(copy.deepcopy(alone)))
-    model = torch.compile(model) if arguments.compile else model
+    model = torch.compile(model) if is_compiled else model
     optimizer, optimizer_alone = (torch.optim.SGD(m.parameters(), lr=0.003) for m in (model, alone))
 
     if rank == 0:
@@ -53,6 +49,16 @@ def main() -> None:
         if rank == 0:
             loss_alone = train_step(alone, optimizer_alone, images, labels)
             print(f"{step:4}  {loss / ranks:7.4f}  {loss_alone:11.4f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--compile", action="store_true", help="use torch.compile")
+    arguments = parser.parse_args()
+    dist.init_process_group("gloo")
+    train(arguments.compile)
+    # The DDP model must be gone by now. As the group's last owner it would wait for gloo's threads
+    # while holding the GIL, which they need to free the last all-reduce's tensor.
     dist.destroy_process_group()
 
 
