@@ -19,6 +19,7 @@ from megengine.device import _sh as streams
 from megengine.distributed import WORLD, functional, group
 
 from mge_syncbn.comm import mpi
+from mge_syncbn.frontends.megengine import wire
 
 Mode = CollectiveComm.Mode
 CARRIED = {"int8", "uint8", "int32", "float16", "float32"}
@@ -32,16 +33,21 @@ def _collective(op, message, twins):
     members = [int(rank) for rank in op.key.removesuffix(BACKEND).split(",")]
     assert (op.nr_devices, op.rank) == (len(members), members.index(group.get_rank()))
     if twins:
+        assert op.mode != Mode.ALL_TO_ALL, "twins cannot add each other's slices"
         rows = [message] * op.nr_devices
     else:
         # The real op would hang or mix buffers where modes or shapes differ. This ends the job.
         purpose = f"{op.mode} of shape {message._tuple_shape}"
-        gathered = mpi.new_group(members).gather(message.numpy().ravel(), purpose)
+        gathered = mpi.new_group(members).gather(message.numpy().ravel().view("uint8"), purpose)
         shape = (op.nr_devices, *message._tuple_shape)
-        rows = [Tensor(row, device=message.device) for row in gathered.reshape(shape)]
+        rows = [Tensor(row, device=message.device) for row in gathered.view(dtype).reshape(shape)]
     if op.mode == Mode.ALL_GATHER:
         assert message.ndim > 0, "ALL_GATHER joins along the first axis"
         result = F.concat(rows)
+    elif op.mode == Mode.ALL_TO_ALL:
+        width, rest = divmod(message._tuple_shape[0], op.nr_devices)
+        assert not rest, "ALL_TO_ALL cuts the first axis into equal slices"
+        result = F.concat([row[op.rank * width : (op.rank + 1) * width] for row in rows])
     elif op.mode == Mode.ALL_REDUCE_SUM:
         result = sum(rows[1:], rows[0])
     else:
@@ -69,6 +75,7 @@ def stand_in_group(size=None, rank=0):
         mock.patch.object(functional, "apply", apply),
         mock.patch.object(streams, "stream", type(streams)().stream),
         mock.patch.dict(vars(WORLD)),
+        mock.patch.dict(wire._wires, clear=True),
     ):
         WORLD.reset(list(range(state.world_size)))
         yield collectives

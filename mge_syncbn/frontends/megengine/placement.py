@@ -9,7 +9,7 @@ import numpy as np
 from megengine import Tensor
 
 from mge_syncbn.frontends.megengine import bridge, portable
-from mge_syncbn.frontends.megengine.site import TRACED, LegOp, Site
+from mge_syncbn.frontends.megengine.site import EAGER, TRACED, LegOp, Site
 from mge_syncbn.frontends.megengine.tensors import engine_dtype, format_of, in_default_format
 from mge_syncbn.ir.types import DType, Extent
 from mge_syncbn.layer import Description
@@ -32,7 +32,7 @@ class Placed:
         # Then that one gradient tells backward the full shape, and nothing need be kept for it.
         kinds = [(outputs[k].extent, outputs[k].dtype) for k in self.differentiable]
         self.has_gradient_like = kinds == [(Extent.FULL, site.dtype)]
-        self._leg_ops: dict[Leg, LegOp] = {}
+        self._leg_ops: dict[tuple[Leg, int], LegOp] = {}
 
     def run(self, call: Call, operands: Sequence[Tensor], like: Tensor) -> Sequence[Tensor]:
         """All the slots, without autograd."""
@@ -42,11 +42,17 @@ class Placed:
     def _launch(
         self, like: Tensor, program: Program, leg: Leg, reads: list[Tensor], call: Call
     ) -> Sequence[Tensor]:
-        if leg not in self._leg_ops:
+        rows = program.rows(call)  # one if the transport adds this program's messages
+        if (key := (leg, rows)) not in self._leg_ops:
             shapes = [*map(dict(enumerate(self.shapes)).get, leg.slots)]  # type: ignore[arg-type]
             route = portable if self.site.device is None else bridge
-            self._leg_ops[leg] = route.leg_op(program, leg, self.site, shapes)
-        return self._leg_ops[leg](call, reads, like)
+            self._leg_ops[key] = route.leg_op(program, leg, self.site._replace(ranks=rows), shapes)
+        writes = [*self._leg_ops[key](call, reads, like)]
+        if self.site.mode != EAGER and leg.message is not None:
+            # A transport needs the message's length, which a symbolic trace does not always infer.
+            sent, words = leg.message - len(reads), 2 if self.site.device else 1
+            writes[sent] = writes[sent].reshape(words * leg.writes[sent].span.count(call.shape[1]))
+        return writes
 
     def backward(self, derivative: Derivative) -> Placed:
         operation, known = self.operation, dict(enumerate(self.shapes))

@@ -2,19 +2,18 @@
 
 import atexit
 import functools
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
 from megengine import Tensor
 from megengine.core._imperative_rt.core2 import full_sync
-from megengine.distributed import Group
-from megengine.distributed.functional import all_gather
 from megengine.jit.tracing import is_tracing
 
 from mge_syncbn.comm.mpi import MpiGroup, OverMpi
 from mge_syncbn.comm.protocol import Transport
 from mge_syncbn.frontends.megengine.groups import AnyGroup, require_values, resolve_group
 from mge_syncbn.frontends.megengine.tensors import values_of
+from mge_syncbn.frontends.megengine.wire import wire_for
 from mge_syncbn.runtime.cpu import Cpu
 from mge_syncbn.runtime.kernel import Device
 
@@ -30,29 +29,12 @@ def transport_for(
     if resolved.size == 1:
         return None
     if not isinstance(resolved, MpiGroup):
-        return _OverMegEngine(resolved)
+        return wire_for(resolved, comp_node)
     if is_tracing():
         # A compiled graph may drop, reorder or repeat an op, but not Python's calls.
         require_values("a synchronized layer")
         device = None
     return _over_mpi(resolved, comp_node, isinstance(device, Cpu))
-
-
-class _OverMegEngine:
-    adds, address = False, 0  # its collectives cannot add float64
-
-    def __init__(self, group: Group) -> None:
-        self.group, self.size = group, group.size
-
-    def turn(self, label: bytes) -> AbstractContextManager[Any]:
-        return nullcontext()
-
-    def error(self) -> BaseException:
-        raise AssertionError("only native exchanges fail with a status")
-
-    def exchange(self, message: Tensor, label: bytes, rows: int) -> Tensor:
-        # Without a device, the op runs on the message's stream, in order with our kernels.
-        return all_gather(message, self.group)
 
 
 class _FromPython(OverMpi):

@@ -27,13 +27,11 @@ def doubles_of(rank):
 def check_gather(group, members):
     reach = transport(group)
     assert reach.size == len(members)
-    for dtype in ("int32", "float32"):
-        message = Tensor(doubles_of(members[reach.group.rank]).view(dtype), device="cpu1")
+    for words_of in (lambda k: doubles_of(k).view("int32"), lambda k: np.float32([k, np.inf, -3])):
+        message = Tensor(words_of(members[reach.group.rank]), device="cpu1")
         gathered = reach.exchange(message, LABEL, reach.size)
         assert (gathered.dtype, gathered.device) == (message.dtype, message.device)
-        assert gathered.numpy().tobytes() == b"".join(
-            doubles_of(rank).tobytes() for rank in members
-        )
+        assert gathered.numpy().tobytes() == b"".join(words_of(k).tobytes() for k in members)
 
 
 def test_a_process_that_is_alone_has_no_transport():
@@ -63,7 +61,7 @@ def test_megengines_gather_is_one_op_on_the_callers_stream_and_traces(symbolic):
     with stand_in_group(size=2) as collectives:
         step = jit.trace(lambda x: transport(WORLD).exchange(x, LABEL, 2), symbolic=symbolic)
         for start in range(3):
-            assert step(Tensor([start, 9])).tolist() == [start, 9, start, 9]
+            assert step(Tensor([start, 9], device="cpu1")).tolist() == [start, 9, start, 9]
     assert [(op.mode, op.comp_node) for op in collectives] == [(Mode.ALL_GATHER, "")] * 3
 
 

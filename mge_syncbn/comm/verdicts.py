@@ -1,0 +1,52 @@
+"""Labels for messages that a framework's collective carries, and the verdicts on them.
+
+A message's header spells a digest of its label with +inf and -inf. Equal headers add up to the
+same header and any others to NaN, so every rank comes to the same *verdict* on whether all agree.
+"""
+
+import hashlib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from mge_syncbn.comm.protocol import text_of
+
+DIGEST_BITS = 61
+VERDICTS_AT_ONCE = 64
+
+# Starts to copy a device's verdicts to the host. What it returns waits for them, and gives them.
+Fetch = Callable[[Sequence[Any]], Callable[[], Sequence[Any]]]
+
+
+def spell(label: bytes, length: int) -> list[float]:
+    digest = int.from_bytes(hashlib.blake2b(b"%d %b" % (length, label)).digest(), "little")
+    return [math.inf if digest >> k & 1 else -math.inf for k in range(DIGEST_BITS)]
+
+
+def disagreement(labels: Mapping[int, bytes | None], own: int) -> RuntimeError:
+    """`labels` are by rank. A rank that has none brought no message."""
+    texts = {rank: text_of(label) for rank, label in labels.items() if label}
+    own = own if own in texts else min(texts)
+    others = [f"rank {rank} is in {text}" for rank, text in texts.items() if text != texts[own]]
+    cause = others[0] if others else "another rank brings other tensors to it"
+    return RuntimeError(f"mge-syncbn: rank {own} is in {texts[own]}, but {cause}")
+
+
+class LateVerdicts:
+    """The host does not wait for a GPU's verdict: it reads a batch of them, a batch later."""
+
+    def __init__(self) -> None:
+        self._unread: list[tuple[bytes, Any]] = []
+        self._labels: Sequence[bytes] = ()
+        self._arrival: Callable[[], Sequence[Any]] = tuple
+
+    def add(self, label: bytes, verdict: Any, fetch: Fetch) -> Sequence[tuple[bytes, Any]]:
+        """Returns the earlier verdicts that are now due, on the host, with their labels."""
+        self._unread.append((label, verdict))
+        if len(self._unread) < VERDICTS_AT_ONCE:
+            return ()
+        # Read first, since a read could wait behind the next batch's copy.
+        due = [*zip(self._labels, self._arrival(), strict=True)]
+        (self._labels, verdicts), self._unread = zip(*self._unread, strict=True), []
+        self._arrival = fetch(verdicts)
+        return due
