@@ -2,12 +2,15 @@
 
 A back end aborts or hangs when ranks bring different lengths. So every all-reduce has the length of
 the longest message so far, on which all ranks agree, and a longer message first announces itself.
-Its header holds digits of the label and their squares, whose sums show if all labels are equal.
+
+A message's header spells a digest of its label with +inf and -inf. Where ranks differ, these add
+up to NaN. So the largest word of the summed headers is a *verdict*: NaN if any two labels differ.
 """
 
 import functools
 import hashlib
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,23 +19,16 @@ from torch import distributed as dist
 from mge_syncbn.comm.protocol import text_of
 
 FIRST_ROOM = 1 << 10  # float64 values
-DIGITS = 3  # of 16 bits each, so that the sum of their squares is exact for two million ranks
-HEADER = 2 + 2 * DIGITS  # the count of ranks that bring a message, its length, digits, squares
+DIGEST_BITS = 61
+HEADER = 3 + DIGEST_BITS  # the count of ranks that bring a message, its length, +inf, the digest
 VERDICTS_AT_ONCE = 64
 
 
 @functools.cache
 def _header(label: bytes, length: int, device: torch.device) -> Tensor:
-    digest = hashlib.blake2b(b"%d %b" % (length, label), digest_size=2 * DIGITS).digest()
-    digits = memoryview(digest).cast("H").tolist()
-    words = [1, length, *digits, *(digit * digit for digit in digits)]
-    return torch.tensor(words, dtype=torch.float64, device=device)
-
-
-def _is_unanimous(header: list[float]) -> bool:
-    """Numbers are all equal just when their variance is zero."""
-    count, _, *sums = map(int, header)
-    return all(count * sums[DIGITS + k] == sums[k] ** 2 for k in range(DIGITS))
+    digest = int.from_bytes(hashlib.blake2b(b"%d %b" % (length, label)).digest(), "little")
+    bits = (math.inf if digest >> k & 1 else -math.inf for k in range(DIGEST_BITS))
+    return torch.tensor([1, length, math.inf, *bits], dtype=torch.float64, device=device)
 
 
 def _disagreement(group: Any, label: bytes | None) -> RuntimeError:
@@ -54,64 +50,74 @@ def _disagreement(group: Any, label: bytes | None) -> RuntimeError:
     return RuntimeError(f"mge-syncbn: rank {own} is in {text_of(present[own])}, but {cause}")
 
 
+class _Batch(NamedTuple):
+    """Verdicts on their way to the host."""
+
+    labels: tuple[bytes, ...]
+    verdicts: Tensor
+    arrival: Any
+
+
 class Wire:
     def __init__(self, device: torch.device) -> None:
         self._device, self.waits_for_verdicts = device, device.type == "cpu"
-        self._zeros = torch.zeros(FIRST_ROOM, dtype=torch.float64, device=device)
+        self._make_room(FIRST_ROOM)
         self._unread: list[tuple[bytes, Tensor]] = []
-        self._on_their_way: tuple[tuple[bytes, ...], Tensor, Any] | None = None
+        self._sent: _Batch | None = None
 
     def exchange(self, group: Any, message: Tensor, label: bytes, rows: int) -> Tensor:
         if rows > 1:  # adding zeros is exact, so this gathers
-            width, rank = len(message), group.rank()
+            width, rank = message.numel(), group.rank()
             message = torch.constant_pad_nd(message, (rank * width, (rows - 1 - rank) * width))
-        length = len(message)
+        length = message.numel()
         header = _header(label, length, self._device)
-        if length > len(self._zeros):
-            self._judge(group, label, self._add(group, header, self._zeros)[:HEADER].tolist())
-            self._zeros = self._zeros.new_zeros(length)
-        total = self._add(group, header, message, self._zeros[length:])
-        headers, payload = total[:HEADER], total[HEADER : HEADER + length]
+        if length > self._room:
+            self._judge(group, label, self._add(group, header, self._zeros(self._room))[0])
+            self._make_room(length)
+        headers, total = self._add(group, header, message, self._zeros(self._room - length))[:2]
         if self.waits_for_verdicts:
-            self._judge(group, label, headers.tolist())
-            return payload
-        return self._judge_later(group, label, header, headers, payload)
+            self._judge(group, label, headers)
+            return total
+        verdict = headers.amax(0, True)
+        if not torch.cuda.is_current_stream_capturing():
+            self._judge_later(group, label, verdict)
+        # +inf leaves the sum as it is. A mixed sum becomes NaN, which no running statistic takes.
+        return total.minimum(verdict)
 
     def stand_in(self, group: Any) -> bool:
         """Add zeros to whatever the others bring, and say whether any brought something."""
-        blank = self._zeros.new_zeros(HEADER)
-        header = self._add(group, blank, self._zeros)[:HEADER].tolist()
-        self._judge(group, None, header)
-        count, lengths = map(int, header[:2])
-        if lengths > count * len(self._zeros):
-            self._zeros = self._zeros.new_zeros(lengths // count)
+        headers, _ = self._add(group, self._zeros(HEADER), self._zeros(self._room))
+        self._judge(group, None, headers)
+        count, lengths = map(int, headers[:2].tolist())
+        if lengths > count * self._room:
+            self._make_room(lengths // count)
         return count > 0
 
-    def _add(self, group: Any, *parts: Tensor) -> Tensor:
+    def _make_room(self, room: int) -> None:
+        zeros = torch.zeros(room, dtype=torch.float64, device=self._device)
+        self._room, self._zeros = room, functools.cache(lambda length: zeros[:length])
+
+    def _add(self, group: Any, *parts: Tensor) -> tuple[Tensor, ...]:
+        """Each part's sum over the ranks."""
         joined = torch.cat(parts)
         dist.all_reduce(joined, group=group)
-        return joined
+        return joined.split_with_sizes([*map(Tensor.numel, parts)])
 
-    def _judge(self, group: Any, label: bytes | None, header: list[float]) -> None:
-        if not _is_unanimous(header):
+    def _judge(self, group: Any, label: bytes | None, headers: Tensor) -> None:
+        if math.isnan(headers.max()):
             raise _disagreement(group, label)
 
-    def _judge_later(
-        self, group: Any, label: bytes, header: Tensor, headers: Tensor, payload: Tensor
-    ) -> Tensor:
-        """On a GPU the host does not wait for a verdict: it reads a batch of them, a batch later.
-
-        Meanwhile a mixed sum becomes NaN, which no running statistic takes.
-        """
-        if not torch.cuda.is_current_stream_capturing():
-            self._unread.append((label, headers))
-        if len(self._unread) == VERDICTS_AT_ONCE:
-            (labels, tensors), self._unread = zip(*self._unread, strict=True), []
-            copies = torch.stack(tensors).to("cpu", non_blocking=True)
-            arrival = torch.cuda.current_stream(self._device).record_event()
-            earlier, self._on_their_way = self._on_their_way, (labels, copies, arrival)
-            if earlier:
-                earlier[2].synchronize()
-                for each, verdict in zip(earlier[0], earlier[1].tolist(), strict=True):
-                    self._judge(group, each, verdict)
-        return torch.where((headers == header * headers[0]).all(), payload, torch.nan)
+    def _judge_later(self, group: Any, label: bytes, verdict: Tensor) -> None:
+        """On a GPU the host waits for no verdict: it reads a batch of them, a batch later."""
+        self._unread.append((label, verdict))
+        if len(self._unread) < VERDICTS_AT_ONCE:
+            return
+        (labels, verdicts), self._unread = zip(*self._unread, strict=True), []
+        copies = torch.cat(verdicts).to("cpu", non_blocking=True)
+        arrival = torch.cuda.current_stream(self._device).record_event()
+        earlier, self._sent = self._sent, _Batch(labels, copies, arrival)
+        if earlier:
+            earlier.arrival.synchronize()
+            for each, found in zip(earlier.labels, earlier.verdicts.tolist(), strict=True):
+                if math.isnan(found):
+                    raise _disagreement(group, each)
