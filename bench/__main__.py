@@ -13,43 +13,41 @@ from functools import partial
 from importlib.util import find_spec
 from math import prod
 from pathlib import Path
+from pkgutil import resolve_name
 
 from bench import layers, networks, overheads
 from bench.framework import FRAMEWORKS, load
-from bench.settings import FEW_SHAPES, ODD_SHAPES, SHAPES, NotApplicable, Settings, WrongResult
+from bench.settings import NotApplicable, Settings, WrongResult
 from bench.tables import Table, format_table
 from mge_syncbn.cli import values
 from mge_syncbn.ir.types import DType
 from mge_syncbn.runtime.cpu import thread_count
 
 
-def _on_torch_models(name: str, settings: Settings) -> list[Table]:
+def _in_torch(suite: str, settings: Settings) -> list[Table]:
+    """`suite` is "module:function", and the module imports PyTorch."""
     if settings.framework != "torch":
-        raise NotApplicable("it runs torchvision's and timm's models")
-    from bench import torch_models
-
-    return getattr(torch_models, name)(settings)
+        raise NotApplicable("it is measured in PyTorch")
+    return resolve_name(f"bench.{suite}")(settings)
 
 
 def _models(settings: Settings) -> list[Table]:
     is_torch = settings.framework == "torch"
-    return _on_torch_models("steps", settings) if is_torch else networks.training(settings)
+    return _in_torch("torch_models:steps", settings) if is_torch else networks.training(settings)
 
 
-SUITE_SHAPES = {"train": SHAPES, "add-relu": SHAPES, "odd": ODD_SHAPES}
 SUITES: dict[str, Callable[[Settings], list[Table]]] = {
-    **{
-        name: partial(layers.compare, name, SUITE_SHAPES.get(name, FEW_SHAPES))
-        for name in layers.USAGES
-    },
+    **{name: partial(layers.compare, name) for name in layers.USAGES},
+    "masked": layers.masked,
     "half": layers.half_precision,
     "memory": networks.memory,
     "models": _models,
-    "chains": partial(_on_torch_models, "chains"),
-    "ranks": partial(_on_torch_models, "ranks"),
+    "chains": partial(_in_torch, "torch_models:chains"),
+    "ranks": partial(_in_torch, "torch_models:ranks"),
     "first-call": overheads.first_calls,
     "exchange": overheads.exchange,
     "changing": overheads.changing,
+    "host": partial(_in_torch, "host:per_layer"),
 }
 
 

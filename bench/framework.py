@@ -10,6 +10,7 @@ from mge_syncbn.ir.types import DType, Layout
 from mge_syncbn.ops import Reduce
 
 FRAMEWORKS = ("megengine", "torch")
+STATE = ("weight", "bias", "running_mean", "running_var")
 Step = Callable[[], Sequence[Any]]
 
 
@@ -22,6 +23,7 @@ class Usage(NamedTuple):
     mode: str = "training"  # or frozen, inference
     activation: str | None = None
     has_residual: bool = False
+    kind: str = "batch"  # or masked, group, instance, lrn, cross-map
 
     def case(self, shape: tuple[int, ...], dtype: DType, layout: Layout) -> Case:
         training, power = self.mode == "training", 1 if self.route == "l1" else 2

@@ -1,95 +1,114 @@
-"""Time forward + backward on a GPU, beside PyTorch's own layers. Results are checked first."""
+"""Time our layers and converted models on a GPU, beside PyTorch's. Results are checked first.
+
+Every contender computes the same: where ours fuses an add or an activation, the peers run it too.
+"""
 
 import argparse
-import copy
-import math
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any
+from unittest import mock
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch import distributed as dist
-from torch.nn import functional as F
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from bench import models, on_torch
-from bench.networks import MODELS, seeded_loss
-from bench.on_torch import training_step
-from bench.settings import FEW_SHAPES, SHAPES, Shape, WrongResult
-from bench.tables import COPY, OURS, Ratio, Row, Table, format_table
+from bench import on_torch
+from bench.framework import Step, Usage, axes_of, per_channel_shape
+from bench.layers import MASKED, UNMASKED, USAGES
+from bench.settings import FEW_SHAPES, SHAPES, SUITE_SHAPES, Shape, WrongResult
+from bench.stand_in import with_an_absent_rank
+from bench.tables import COPY, OURS, Ratio, Row, Table, figure, format_table
 from bench.timing import medians, repeating
 from mge_syncbn.cli import values
-from mge_syncbn.cli.reference import TOLERANCES
+from mge_syncbn.cli.reference import EPS, KINK, TOLERANCES, Case
 from mge_syncbn.ir.types import DType, Layout
-from mge_syncbn.torch import SyncBatchNorm, convert_sync_batchnorm
 
-Step = Callable[[], Sequence[Tensor]]
-
-OURS_ALONE, SYNC, CUDNN, COMPILED = "ours alone", "SyncBatchNorm", "cuDNN", "compiled"
+DEVICE = "cuda"
+LAYERS = ("train", "relu", "add-relu", "silu", "group-norm", "instance-norm", "lrn")
+SUITES = {name: USAGES[name] for name in LAYERS} | {"masked": MASKED}
 HUGE_SHAPES = ((128, 256, 64, 64), (256, 3, 448, 448))  # over 200 MB in every dtype
 HUGE_BYTES = 200e6
-IMAGES = (8, 3, 224, 224)
-PASSES = 8
-ROUNDS = 5
+MODELS = ("resnet50", "mobilenet_v2", "efficientnet_b0")
+IMAGES = ((2, 3, 224, 224), (32, 3, 224, 224))
+
+ALONE, UNFUSED, SYNC, STOCK, COMPILED = (
+    "ours alone",
+    "unfused",
+    "SyncBatchNorm",
+    "stock",
+    "compiled",
+)
 NOTES = {
-    OURS: "the path for several ranks, where a small kernel stands in for each collective",
-    SYNC: "torch.nn.SyncBatchNorm in the same way",
-    OURS_ALONE: "one rank",
-    CUDNN: "BatchNorm2d and its kin, which call cuDNN where it applies",
-    COMPILED: "torch.compile of those, static shapes",
-    COPY: f"{PASSES} passes over memory, as copies on the card",
+    OURS: "batch norms take the path for several ranks; a small kernel stands in for a collective",
+    SYNC: "torch.nn.SyncBatchNorm, with the same stand-in",
+    ALONE: "one rank",
+    UNFUSED: "converted with fuse=False, so adds and activations are PyTorch's, as the peers' are",
+    UNMASKED: "ours with no mask",
+    STOCK: "PyTorch's unsynchronized layer, which calls cuDNN where it applies",
+    COMPILED: "torch.compile of stock, static shapes",
+    COPY: "the layer's least passes over memory, as copies on the card",
 }
 
 
-def join_a_twin() -> None:
-    """Start a group of two whose other rank is imagined. Each collective is one small kernel."""
+@contextmanager
+def _with_a_twin() -> Iterator[None]:
+    """In a group of two, whose other rank has this one's samples."""
 
     def gather(gathered: Tensor, message: Tensor, *_: Any, **__: Any) -> None:
         gathered.view(2, -1).copy_(message)
 
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
-    vars(dist).update(
-        all_gather_into_tensor=gather,
-        all_gather_single=gather,
-        all_reduce=lambda message, *_, **__: message.add_(message),
-    )
+    def add(message: Tensor, *_: Any, **__: Any) -> None:
+        message.add_(message)
+
+    stand_ins = {"all_gather_into_tensor": gather, "all_gather_single": gather, "all_reduce": add}
+    with with_an_absent_rank(), mock.patch.dict(vars(dist), stand_ins):
+        yield
 
 
-def _layer(name: str, shape: Shape, alone: Any) -> Any:
-    if name in (OURS, OURS_ALONE):
-        return SyncBatchNorm(shape[1], process_group=None if name == OURS else alone).cuda()
+def _step(name: str, usage: Usage, case: Case, inputs: Sequence[Tensor], dy: Tensor) -> Step:
+    is_ours = name in (OURS, ALONE, UNMASKED)
+    usage = USAGES["train"] if name == UNMASKED else usage
+    options = {"process_group": dist.new_group([0])} if name == ALONE else {}
+    module = on_torch.module_for(usage, case, is_ours, **options).to(DEVICE)
     if name == SYNC:
-        return nn.SyncBatchNorm(shape[1]).cuda()
-    stock = {4: nn.BatchNorm2d, 5: nn.BatchNorm3d}.get(len(shape), nn.BatchNorm1d)(shape[1]).cuda()
-    if name == COMPILED:
-        torch.compiler.reset()  # or it would reach its limit of recompilations, and run eagerly
-        return torch.compile(stock, dynamic=False, fullgraph=True)
-    return stock
+        module = nn.SyncBatchNorm.convert_sync_batchnorm(module)
+    layer = on_torch.layer_around(module, OURS if is_ours else name, usage, case)
+    return on_torch.step(layer, usage, inputs, dy)
 
 
-def _step(forward: Any, parameters: Sequence[Tensor], x: Tensor, dy: Tensor) -> Step:
-    leaves = [x.detach().requires_grad_(), *parameters]
+class _PlainMasked(nn.BatchNorm1d):
+    """PyTorch has no masked layer to check ours against."""
 
-    def run() -> Sequence[Tensor]:
-        y = forward(leaves[0])
-        return (y.detach(), *torch.autograd.grad(y, leaves, dy))
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        def average(tensor: Tensor) -> Tensor:
+            return (tensor * mask).sum(axes_of(x), keepdim=True) / mask.sum()
 
-    return run
+        centred, shape = x - average(x), per_channel_shape(x.shape)
+        hat = centred * (average(centred.square()) + EPS).rsqrt()
+        return hat * self.weight.view(shape) + self.bias.view(shape)
 
 
-def _check(steps: Mapping[str, Step], x: Tensor, dy: Tensor) -> None:
-    """The absent rank has this one's samples, so ours must give what one rank would."""
-    affine = [x.new_full(x.shape[1:2], v, dtype=torch.float64).requires_grad_() for v in (1, 0)]
-    exact = _step(
-        lambda x: F.batch_norm(x, None, None, *affine, True), affine, x.double(), dy.double()
-    )()
-    for name in steps.keys() & {OURS, OURS_ALONE}:
-        for found, wanted in zip(steps[name](), exact, strict=True):
-            error = ((found - wanted).abs().max() / wanted.abs().max()).item()
-            if not error <= TOLERANCES[DType.of(x.dtype)]:
-                raise WrongResult(f"{name} is off by {error:.1e} at {tuple(x.shape)} {x.dtype}")
+def _exact(usage: Usage, case: Case, inputs: Sequence[Tensor], dy: Tensor) -> Sequence[Tensor]:
+    """The results in float64. This zeroes dy where rounding could cross an activation's kink."""
+    case, wide = replace(case, dtype=DType.FLOAT64), [tensor.double() for tensor in inputs]
+    is_masked = usage.kind == "masked"
+    module = _PlainMasked(case.shape[1]) if is_masked else on_torch.module_for(usage, case, False)
+    module.to(DEVICE, torch.float64)
+    if usage.activation:
+        dy.masked_fill_(sum(wide[1:], module(wide[0])).abs() < KINK, 0)
+    layer = on_torch.layer_around(module, STOCK, usage, case)
+    return on_torch.step(layer, usage, wide, dy.double())()
+
+
+def _check(name: str, case: Case, results: Sequence[Tensor], exact: Sequence[Tensor]) -> None:
+    for found, wanted in zip(results, exact, strict=True):
+        error = ((found - wanted).abs().max() / wanted.abs().max()).item()
+        if not error <= TOLERANCES[case.dtype]:
+            raise WrongResult(f"{name} is off by {error:.1e} at {case}")
 
 
 def _captured(step: Step) -> Callable[[], None]:
@@ -99,94 +118,129 @@ def _captured(step: Step) -> Callable[[], None]:
     return graph.replay
 
 
-def _rows(
-    names: Sequence[str], shape: Shape, dtype: DType, layout: Layout, alone: Any
-) -> list[Row]:
-    """The eager row, and the row under graph replay."""
-    axis = -1 if layout is Layout.CHANNELS_LAST else 1
-    x, dy = (
-        torch.randn(shape, dtype=getattr(torch, dtype.value), device="cuda")
+def _times(steps: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    runners = {name: repeating(step, torch.cuda.synchronize) for name, step in steps.items()}
+    return medians(runners, rounds, least_batch=3)
+
+
+def _layer_row(names: Sequence[str], usage: Usage, case: Case, arguments: Any) -> Row:
+    axis = -1 if case.layout is Layout.CHANNELS_LAST else 1
+    dy, *inputs = (
+        torch.randn(case.shape, dtype=getattr(torch, case.dtype.value), device=DEVICE)
         .movedim(1, axis)
         .contiguous()
         .movedim(axis, 1)
-        for _ in range(2)
+        for _ in range(2 + usage.has_residual)
     )
-    layers = {name: _layer(name, shape, alone) for name in names}
-    steps = {name: _step(layer, list(layer.parameters()), x, dy) for name, layer in layers.items()}
-    _check(steps, x, dy)
-    target = torch.empty_like(x)
-    steps[COPY] = lambda: [target.copy_(source) for source in (x, dy) * (PASSES // 4)]
+    exact = _exact(usage, case, inputs, dy)
+    steps = {name: _step(name, usage, case, inputs, dy) for name in names}
+    for name in steps.keys() & {OURS, ALONE}:
+        _check(name, case, steps[name](), exact)
+    del exact
+    target, sources = torch.empty_like(dy), ([inputs[0], dy] * usage.passes)[: usage.passes // 2]
+    steps[COPY] = lambda: [target.copy_(source) for source in sources]
     for step in steps.values():
         repeating(step, torch.cuda.synchronize)(3)
-    rows = []
-    for mode in (steps, {name: _captured(step) for name, step in steps.items()}):
-        runners = {name: repeating(step, torch.cuda.synchronize) for name, step in mode.items()}
-        rows.append(Row(values.format_shape(shape), medians(runners, ROUNDS), x.nbytes))
-    return rows
+    timed = {name: _captured(step) for name, step in steps.items()} if arguments.replay else steps
+    times = _times(timed, arguments.rounds)
+    times[COPY] *= usage.passes / (2 * len(sources))  # a copy is two passes
+    return Row(values.format_shape(case.shape), times, dy.nbytes)
 
 
-def _model_row(name: str, build: Callable[[Any], Any]) -> Row:
-    plain, images = build(nn).cuda(), torch.randn(IMAGES, device="cuda")
-    contenders = {
-        OURS: convert_sync_batchnorm(copy.deepcopy(plain)),
-        SYNC: nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(plain)),
-        CUDNN: plain,
-    }
-    labels = np.arange(len(images))
-    steps = {key: training_step(model, images, labels) for key, model in contenders.items()}
-    losses = {key: seeded_loss(on_torch, step) for key, step in steps.items()}
-    if not math.isclose(losses[OURS], losses[CUDNN], rel_tol=1e-2):  # convolutions use TF32
-        raise WrongResult(f"conversion changed the first loss: {losses}")
-    runners = {key: repeating(step, torch.cuda.synchronize) for key, step in steps.items()}
-    return Row(name, medians(runners, 3 * ROUNDS, batch=3))
+def _reported(rows: Iterable[Row]) -> Iterator[Row]:
+    """A run that is cut short still leaves its figures."""
+    for row in rows:
+        times = ", ".join(f"{name} {figure(time, 'ms')}" for name, time in row.values.items())
+        print(f"{row.label} (ms): {times}", file=sys.stderr, flush=True)
+        yield row
 
 
-def _models_table() -> Table:
-    rows = [_model_row(*each) for each in (MODELS | {"ResNet-50": models.resnet50}).items()]
-    title = f"a whole training step, float32 {values.format_shape(IMAGES)}"
-    notes = [f"{name}: {NOTES[name]}" for name in (OURS, SYNC, CUDNN)]
-    notes.append(f"{OURS} is also fused with its adds and activations, as conversion leaves it")
-    return Table("gpu", title, rows, [Ratio(f"vs {SYNC}", [SYNC])], notes=notes)
+def _table(suite: str, title: str, rows: Iterable[Row], ratios: list[Ratio]) -> Table:
+    measured = list(_reported(rows))
+    notes = [f"{name}: {NOTES[name]}" for name in measured[0].values if name in NOTES]
+    return Table(suite, title, measured, ratios, notes=notes)
+
+
+def _contest(usage: Usage, has_compiled: bool) -> tuple[list[str], list[Ratio]]:
+    """The contenders, and the ratios between them."""
+    if usage.kind == "masked":
+        return [OURS, UNMASKED], [Ratio(f"over {UNMASKED}", [OURS], UNMASKED, is_gain=False)]
+    peers = [STOCK, COMPILED] if has_compiled else [STOCK]
+    if usage.kind != "batch":
+        return [OURS, *peers], [Ratio(f"vs {peer}", [peer]) for peer in peers]
+    alone = [Ratio(f"alone vs {peer}", [peer], ALONE) for peer in peers]
+    return [OURS, SYNC, ALONE, *peers], [Ratio(f"vs {SYNC}", [SYNC]), *alone]
+
+
+def _shapes(suite: str, arguments: Any) -> Sequence[Shape]:
+    own = {**SUITE_SHAPES, "train": SHAPES + HUGE_SHAPES}.get(suite, FEW_SHAPES)
+    return arguments.shape or (own[:3] if arguments.compiled else own)
+
+
+def _layer_table(suite: str, layout: Layout, arguments: Any) -> Table | None:
+    usage, dtype = SUITES[suite], arguments.dtype or DType.FLOAT32
+    names, ratios = _contest(usage, arguments.compiled)
+    ratios.append(Ratio("of copy speed", [COPY], least_bytes=HUGE_BYTES))
+    # Both layouts of a 2-D tensor are the same bytes.
+    shapes = [s for s in _shapes(suite, arguments) if len(s) > 2 or layout is Layout.CHANNELS_FIRST]
+    rows = (_layer_row(names, usage, usage.case(s, dtype, layout), arguments) for s in shapes)
+    title = f"{usage.title}, {dtype} {layout}, {'graph replay' if arguments.replay else 'eager'}"
+    return _table(suite, title, rows, ratios) if shapes else None
+
+
+def _model_table(layout: Layout, arguments: Any) -> Table:
+    from bench.torch_models import SIDES, Job, compiled, unchanged, warm_steps
+
+    dtype, ratios = arguments.dtype or DType.BFLOAT16, [Ratio(f"vs {STOCK}", [STOCK])]
+    if arguments.compiled:
+        wraps, sides = {"": unchanged, f" {COMPILED}": compiled}, SIDES
+        ratios.append(Ratio(f"vs {COMPILED}", [f"{STOCK} {COMPILED}"]))
+        ratios.append(Ratio("both compiled", [f"{STOCK} {COMPILED}"], f"{OURS} {COMPILED}"))
+    else:
+        unfused, synchronized = (
+            partial(SIDES[OURS], fuse=False),
+            nn.SyncBatchNorm.convert_sync_batchnorm,
+        )
+        wraps, sides = {"": unchanged}, SIDES | {UNFUSED: unfused, SYNC: synchronized}
+        ratios += [Ratio(f"vs {SYNC}", [SYNC]), Ratio(f"unfused vs {SYNC}", [SYNC], UNFUSED)]
+    jobs = [
+        Job(name, shape, dtype, layout, DEVICE)
+        for name in arguments.model or MODELS
+        for shape in arguments.shape or IMAGES
+    ]
+    rows = (Row(j.label, _times(warm_steps(j, wraps, sides), arguments.rounds)) for j in jobs)
+    precision = f"{dtype} autocast" if dtype.bytes == 2 else dtype
+    return _table("models", f"a whole training step, {precision} {layout}", rows, ratios)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m bench.gpu", description=__doc__)
+    option = parser.add_argument
+    option("suites", nargs="+", choices=[*SUITES, "models"])
+    option("--shape", type=values.shape, action="append", help="run only these: 8,64,56,56")
+    option("--model", action="append", help="run only these: resnet50, timm/NAME")
+    option("--dtype", type=values.dtype, help="default: float32, and bfloat16 autocast for models")
+    option("--layout", type=values.layout, help="nchw or nhwc (default: both)")
+    option("--compiled", action="store_true", help="add torch.compile; layers take three shapes")
+    option("--replay", action="store_true", help="time the layers as captured CUDA graphs")
+    option("--rounds", type=values.count, default=5, help="turns for each contender (default: 5)")
+    return parser
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(prog="python -m bench.gpu", description=__doc__)
-    option = parser.add_argument
-    option("--shape", type=values.shape, action="append", help="run only these: 8,64,56,56")
-    option("--dtype", type=values.dtype, default=DType.FLOAT32, help="default: float32")
-    option("--compiled", action="store_true", help="compare with torch.compile, on fewer shapes")
-    option("--models", action="store_true", help="time whole training steps instead")
+    parser = _parser()
     arguments = parser.parse_args(argv)
-    if not torch.cuda.is_available():
+    if not torch.get_device_module(DEVICE).is_available():
         parser.error("this needs an NVIDIA GPU, and PyTorch built for it")
-
-    join_a_twin()
-    alone = dist.new_group([0])
     torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
     torch.manual_seed(0)
     print(f"## PyTorch {torch.__version__} on {torch.cuda.get_device_name()}\n", flush=True)
-    if arguments.models:
-        print(format_table(_models_table()))
-        return 0
-
-    if arguments.compiled:
-        names, shapes = [OURS_ALONE, COMPILED], FEW_SHAPES
-        ratios = [Ratio(f"vs {COMPILED}", [COMPILED], OURS_ALONE)]
-    else:
-        names, shapes = [OURS, SYNC, OURS_ALONE, CUDNN], SHAPES + HUGE_SHAPES
-        ratios = [
-            Ratio(f"vs {SYNC}", [SYNC]),
-            Ratio(f"alone vs {CUDNN}", [CUDNN], OURS_ALONE),
-            Ratio("of copy speed", [COPY], least_bytes=HUGE_BYTES),
-        ]
-    notes = [f"{name}: {NOTES[name]}" for name in [*names, COPY]]
-    for layout in Layout:
-        # Both layouts of a 2-D tensor are the same bytes.
-        distinct = [s for s in arguments.shape or shapes if len(s) > 2 or layout is Layout("nchw")]
-        pairs = [_rows(names, shape, arguments.dtype, layout, alone) for shape in distinct]
-        for mode, rows in zip(("eager", "graph replay"), zip(*pairs, strict=True), strict=False):
-            title = f"forward + backward, {arguments.dtype} {layout}, {mode}"
-            print(format_table(Table("gpu", title, list(rows), ratios, notes=notes)), flush=True)
+    with _with_a_twin():
+        for suite in arguments.suites:
+            measure = _model_table if suite == "models" else partial(_layer_table, suite)
+            for layout in [arguments.layout] if arguments.layout else Layout:
+                if table := measure(layout, arguments):
+                    print(format_table(table), flush=True)
     return 0
 
 

@@ -2,16 +2,25 @@
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from bench.framework import Framework, Step, Usage, load
+from bench.framework import STATE, Framework, Step, Usage, load
 from bench.isolated import in_new_process
-from bench.settings import LARGE_SHAPES, NotApplicable, Settings, Shape, WrongResult
+from bench.problems import problem_for
+from bench.settings import (
+    FEW_SHAPES,
+    LARGE_SHAPES,
+    SUITE_SHAPES,
+    NotApplicable,
+    Settings,
+    Shape,
+    WrongResult,
+)
 from bench.tables import COPY, LARGE_BYTES, OURS, Ratio, Row, Table
 from bench.timing import copying, medians, repeating
-from mge_syncbn.cli.reference import EPS, TOLERANCES, Case, Problem, make_problem
+from mge_syncbn.cli.reference import EPS, TOLERANCES, Case, Problem
 from mge_syncbn.cli.values import format_shape
 from mge_syncbn.ir.types import DType, Layout
 
@@ -31,7 +40,13 @@ USAGES = {
     "l1": Usage("L1 norm as a user's subgraph, forward + backward", 9, route="l1"),
     "portable": Usage("the portable route, forward + backward", route="portable"),
     "trace": Usage("under jit.trace or torch.compile, forward + backward", route="traced"),
+    "group-norm": Usage("group norm + SiLU, forward + backward", activation="silu", kind="group"),
+    "instance-norm": Usage("instance norm, forward + backward", kind="instance"),
+    "lrn": Usage("LocalResponseNorm, forward + backward", 5, kind="lrn"),
+    "cross-map": Usage("CrossMapLRN2d, forward + backward", 5, kind="cross-map"),
 }
+MASKED = Usage("masked, forward + backward", kind="masked")
+UNMASKED = "unmasked"
 PEER_TOLERANCE = 1e-3  # peers sum in float32: only a plainly wrong result is marked
 # With these, glibc keeps freed tensors, so new ones cost no page faults.
 RETAINED_HEAP = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
@@ -42,14 +57,15 @@ def checked_step(
 ) -> tuple[Step, float]:
     """A contender's warm step, and its largest error. If ours is wrong, this raises."""
     arrays = problem.inputs
-    state = {key: arrays[key] for key in ("weight", "bias", "running_mean", "running_var")}
+    state = {key: arrays[key] for key in STATE if key in arrays}
     if name == OURS and usage.route == "invertible":
         state["weight"] = state["weight"].astype(float) - EPS  # its scale is |weight| + eps
     inputs = ["x", "residual"] if case.has_residual else ["x"]
     dy, *tensors = (framework.tensor(arrays[k], case.dtype, case.layout) for k in ["dy", *inputs])
     step = framework.step(framework.layer(name, usage, case, state), usage, tensors, dy)
     step()  # the first call compiles or traces; later ones are what is timed
-    sources = {"inference": [], "frozen": inputs, "training": [*inputs, "weight", "bias"]}
+    parameters = [key for key in ("weight", "bias") if key in state]
+    sources = {"inference": [], "frozen": inputs, "training": [*inputs, *parameters]}
     names = ["y", *(f"d{source}" for source in sources[usage.mode])]
     errors = problem.errors(dict(zip(names, map(framework.to_numpy, step()), strict=True)))
     worst = max(errors, key=errors.__getitem__)
@@ -63,9 +79,9 @@ def checked_step(
 
 def _peers(settings: Settings, usage: Usage) -> list[str]:
     peers = list(load(settings.framework).PEERS)[: {"none": 0, "fast": 1}.get(settings.peers)]
-    # MegEngine's subgraphs have no L1 norm, and fail on nhwc and on mixed dtypes.
+    # MegEngine's subgraphs are plain batch norm, and fail on nhwc and on mixed dtypes.
     is_plain = (settings.dtype, *settings.layouts) == (DType.FLOAT32, Layout.CHANNELS_FIRST)
-    has_subgraphs = is_plain and usage.route != "l1"
+    has_subgraphs = is_plain and usage.route != "l1" and usage.kind == "batch"
     return [peer for peer in peers if peer != "subgraphs" or has_subgraphs]
 
 
@@ -94,7 +110,7 @@ def _rows(settings: Settings, usage: Usage, shapes: Sequence[Shape]) -> dict[Lay
     for shape in shapes:
         print(".", end="", file=sys.stderr, flush=True)
         case = usage.case(shape, settings.dtype, Layout.CHANNELS_FIRST)
-        problem = make_problem(case)
+        problem = problem_for(usage.kind, case)
         for layout in _layouts(settings, shape):
             row = _row(settings, usage, replace(case, layout=layout), problem)
             rows.setdefault(layout, []).append(row)
@@ -108,12 +124,14 @@ def _gains(peers: Sequence[str], mark: str = "") -> list[Ratio]:
     return ratios + [Ratio(f"vs best{mark}", marked, OURS + mark)] * (len(peers) > 1)
 
 
-def compare(suite: str, default_shapes: tuple[Shape, ...], settings: Settings) -> list[Table]:
+def compare(suite: str, settings: Settings) -> list[Table]:
     framework, usage = load(settings.framework), USAGES[suite]
     if usage.route in framework.ABSENT_ROUTES:
         raise NotApplicable(f"{framework.VERSION} has no {usage.route} route")
-    peers = _peers(settings, usage)
-    measure = partial(_rows, settings, usage, settings.shapes(default_shapes))
+    shapes, peers = settings.shapes(SUITE_SHAPES.get(suite, FEW_SHAPES)), _peers(settings, usage)
+    if usage.kind != "batch" and not (shapes := [shape for shape in shapes if len(shape) == 4]):
+        raise NotApplicable("the layer takes 4-D input")
+    measure = partial(_rows, settings, usage, shapes)
     rows, ratios = measure(), _gains(peers)
     notes = [f"{peer}: {framework.PEERS[peer]}" for peer in peers]
     if usage.route == "l1":
@@ -133,19 +151,36 @@ def compare(suite: str, default_shapes: tuple[Shape, ...], settings: Settings) -
     ]
 
 
-def half_precision(settings: Settings) -> list[Table]:
-    framework, usage = load(settings.framework), USAGES["train"]
-    dtypes = [dtype for dtype in framework.DTYPES if dtype.bytes <= 4]
-    rows: dict[Layout, list[Row]] = {}
-    for shape in settings.shapes(LARGE_SHAPES):
+def _variant_rows(
+    settings: Settings, shapes: tuple[Shape, ...], variants: Mapping[str, tuple[Usage, DType]]
+) -> dict[Layout, list[Row]]:
+    """Ours against itself."""
+    framework, rows = load(settings.framework), {}
+    for shape in settings.shapes(shapes):
         for layout in _layouts(settings, shape):
             runners = {}
-            for case in (usage.case(shape, dtype, layout) for dtype in dtypes):
-                step, _ = checked_step(framework, OURS, usage, case, make_problem(case))
-                runners[str(case.dtype)] = repeating(step, framework.wait)
-            # In batches, or a dtype's time would depend on whose memory it could recycle.
-            row = Row(format_shape(shape), medians(runners, settings.rounds, batch=3))
+            for name, (usage, dtype) in variants.items():
+                case = usage.case(shape, dtype, layout)
+                step, _ = checked_step(framework, OURS, usage, case, problem_for(usage.kind, case))
+                runners[name] = repeating(step, framework.wait)
+            # In batches, or a variant's time would depend on whose memory it could recycle.
+            row = Row(format_shape(shape), medians(runners, settings.rounds, least_batch=3))
             rows.setdefault(layout, []).append(row)
+    return rows
+
+
+def half_precision(settings: Settings) -> list[Table]:
+    dtypes = [dtype for dtype in load(settings.framework).DTYPES if dtype.bytes <= 4]
+    rows = _variant_rows(settings, LARGE_SHAPES, {str(d): (USAGES["train"], d) for d in dtypes})
     single = str(DType.FLOAT32)
     ratios = [Ratio(f"{d} over {single}", [str(d)], single, False) for d in dtypes if d.bytes < 4]
     return [Table("half", f"ours by dtype, {layout}", r, ratios) for layout, r in rows.items()]
+
+
+def masked(settings: Settings) -> list[Table]:
+    variants = {OURS: (MASKED, settings.dtype), UNMASKED: (USAGES["train"], settings.dtype)}
+    cost = Ratio(f"over {UNMASKED}", [OURS], UNMASKED, is_gain=False)
+    return [
+        Table("masked", f"{MASKED.title}, {settings.dtype} {layout}", rows, [cost])
+        for layout, rows in _variant_rows(settings, SUITE_SHAPES["masked"], variants).items()
+    ]

@@ -21,8 +21,8 @@ from mge_syncbn.cli.values import format_shape
 from mge_syncbn.ir.types import Layout
 
 MODELS = {"ResNet-18": models.resnet18, "MobileNetV2": models.mobilenet_v2}
-# MegEngine's CPU convolutions take half a minute a step on the larger batch.
-IMAGES = {"torch": ((8, 3, 224, 224),), "megengine": ((2, 3, 112, 112),)}
+# MegEngine's CPU convolutions take half a minute a step on 8 images of 224×224.
+IMAGES = ((2, 3, 112, 112),)
 
 STACK_DEPTH, STACK_SHAPES = 32, ((8, 32, 56, 56),)
 STACK_BLOCKS: dict[str, Callable[[Framework, int], list[Any]]] = {
@@ -38,11 +38,12 @@ def noise(shape: Shape) -> Array:
     return np.random.default_rng(0).standard_normal(shape, np.float32)
 
 
-def training_step(
-    framework: Framework, model: Any, shape: Shape, layout: Layout = Layout.CHANNELS_FIRST
-) -> Callable[[], Any]:
-    images = framework.tensor(noise(shape), layout=layout)
-    return framework.training_step(model, images, np.arange(shape[0]) % 1000)
+def training_step(framework: Framework, model: Any, shape: Shape) -> Callable[[], Any]:
+    return framework.training_step(model, framework.tensor(noise(shape)), labels_for(shape))
+
+
+def labels_for(shape: Shape) -> Array:
+    return np.arange(shape[0]) % 1000
 
 
 def seeded_loss(framework: Framework, step: Callable[[], Any]) -> float:
@@ -50,7 +51,7 @@ def seeded_loss(framework: Framework, step: Callable[[], Any]) -> float:
     return step().item()
 
 
-def _step_times(settings: Settings, stock: Any, shape: Shape, layout: Layout) -> dict[str, float]:
+def _step_times(settings: Settings, stock: Any, shape: Shape) -> dict[str, float]:
     framework = load(settings.framework)
     convert = framework.ours.convert_sync_batchnorm
     contenders = {
@@ -58,7 +59,7 @@ def _step_times(settings: Settings, stock: Any, shape: Shape, layout: Layout) ->
         "unfused": convert(copy.deepcopy(stock), fuse=False),
         "stock": stock,
     }
-    steps = {name: training_step(framework, m, shape, layout) for name, m in contenders.items()}
+    steps = {name: training_step(framework, m, shape) for name, m in contenders.items()}
     losses = {name: seeded_loss(framework, step) for name, step in steps.items()}
     if not all(math.isclose(loss, losses["stock"], rel_tol=1e-3) for loss in losses.values()):
         raise WrongResult(f"conversion changed the first loss: {losses}")
@@ -68,23 +69,22 @@ def _step_times(settings: Settings, stock: Any, shape: Shape, layout: Layout) ->
 
 
 def training(settings: Settings) -> list[Table]:
-    offered = settings.shapes(IMAGES[settings.framework])
+    """For MegEngine, which has no model library here."""
+    offered = settings.shapes(IMAGES)
     shapes = [shape for shape in offered if len(shape) == 4 and shape[1] == 3]
     if not shapes:
         raise NotApplicable("the models take N×3×H×W images")
-    if settings.framework == "megengine" and Layout.CHANNELS_LAST in settings.layouts:
+    if Layout.CHANNELS_LAST in settings.layouts:
         raise NotApplicable("MegEngine's models are measured in nchw")
-    nn, tables = load(settings.framework).nn, []
-    for layout in settings.layouts:
-        rows = [
-            Row(f"{name}, {format_shape(shape)}", _step_times(settings, build(nn), shape, layout))
-            for name, build in MODELS.items()
-            for shape in shapes
-        ]
-        notes = [f"{OURS}: converted; unfused: converted with fuse=False"]
-        title = f"a whole training step, float32 {layout}"
-        tables.append(Table("models", title, rows, [Ratio("vs stock", ["stock"])], notes=notes))
-    return tables
+    nn = load(settings.framework).nn
+    rows = [
+        Row(f"{name}, {format_shape(shape)}", _step_times(settings, build(nn), shape))
+        for name, build in MODELS.items()
+        for shape in shapes
+    ]
+    notes = [f"{OURS}: converted; unfused: converted with fuse=False"]
+    title = "a whole training step, float32 nchw"
+    return [Table("models", title, rows, [Ratio("vs stock", ["stock"])], notes=notes)]
 
 
 def _stack(framework: Framework, block: str, width: int) -> Any:

@@ -21,6 +21,7 @@ from bench.framework import (
     our_module,
     per_channel_shape,
 )
+from bench.problems import LRN, LRN_KINDS, groups_of, padding_mask
 from bench.tables import OURS
 from mge_syncbn.cli.reference import Array, Case
 from mge_syncbn.functional import sync_batch_norm
@@ -31,7 +32,7 @@ DTYPES = (DType.FLOAT32, DType.FLOAT16)
 LAYOUTS = (Layout.CHANNELS_FIRST,)
 ABSENT_ROUTES: tuple[str, ...] = ()
 PEERS = {
-    "native": "stock's batch norm op, on one thread",
+    "native": "the stock layer, on one thread",
     "subgraphs": 'stock\'s sync_batch_norm(eps_mode="max"), on one thread',
 }
 
@@ -65,24 +66,39 @@ def _as_images(norm: Callable[[Any], Any], shape: tuple[int, ...]) -> Callable[[
     return lambda x: norm(x.reshape(*shape[:2], -1, 1)).reshape(shape)
 
 
-def layer(name: str, usage: Usage, case: Case, state: Mapping[str, Array]) -> Layer:
-    channels, is_ours, freeze = case.shape[1], name == OURS, usage.mode == "frozen"
-    backend = "portable" if usage.route == "portable" else "auto"
+def _module_for(usage: Usage, channels: int, is_ours: bool) -> Any:
+    library, fused = (ours, {"activation": usage.activation}) if is_ours else (nn, {})
+    if is_ours and usage.kind == "cross-map":
+        return ours.CrossMapLRN2d(**LRN)
+    if usage.kind in LRN_KINDS:  # MegEngine's alpha weighs the window's sum, not its mean
+        size, alpha, beta, k = LRN.values()
+        return library.LocalResponseNorm(size, k, alpha / size, beta)
+    if usage.kind == "group":
+        return library.GroupNorm(groups_of(channels), channels, **fused)
+    if usage.kind == "instance":
+        return library.InstanceNorm(channels, **fused)
+    freeze, backend = usage.mode == "frozen", "portable" if usage.route == "portable" else "auto"
     if is_ours:
-        module = our_module(ours, usage, channels, freeze=freeze, backend=backend)
-    else:
-        module = nn.BatchNorm2d(channels, freeze=freeze)
-    shape = per_channel_shape(case.shape) if usage.route == "l1" else (1, channels, 1, 1)
+        return our_module(ours, usage, channels, freeze=freeze, backend=backend)
+    return nn.BatchNorm2d(channels, freeze=freeze)
+
+
+def layer(name: str, usage: Usage, case: Case, state: Mapping[str, Array]) -> Layer:
+    is_ours = name == OURS
+    module = _module_for(usage, case.shape[1], is_ours)
     for key, array in state.items():
-        value = type(getattr(module, key))(array.reshape(shape), dtype="float32")
+        old = getattr(module, key)
+        shape = per_channel_shape(case.shape) if usage.route == "l1" else old.shape
+        value = type(old)(array.reshape(shape), dtype="float32")
         setattr(module, key, _formatted(value, case.layout) if len(case.shape) == 4 else value)
     module.train(usage.mode != "inference")
 
-    tensors = {key: getattr(module, key) for key in state}
-    forward, weight, bias = module, module.weight, module.bias
+    forward, tensors = module, {key: getattr(module, key) for key in state}
+    if usage.kind == "masked":
+        forward = partial(module, mask=megengine.Tensor(padding_mask(case.shape)))
     if usage.route == "l1":
         l1_norm = l1_subgraph(case) if is_ours else l1_plain
-        return Layer(lambda x: l1_norm(x, weight, bias), module)
+        return Layer(lambda x: l1_norm(x, module.weight, module.bias), module)
     if name == "subgraphs":
         forward = partial(F.sync_batch_norm, **tensors, training=case.training, eps_mode="max")
     elif usage.route == "functional":
@@ -99,7 +115,7 @@ def step(layer: Layer, usage: Usage, inputs: Sequence[Any], dy: Any) -> Step:
     inputs = [tensor.detach() for tensor in inputs]
     module, parameters = layer.module, []
     if usage.mode == "training":
-        is_norm = isinstance(module, nn.batchnorm._BatchNorm)
+        is_norm = hasattr(module, "weight")  # `parameters` would give the bias first
         parameters = [module.weight, module.bias] if is_norm else list(module.parameters())
     manager, leaves = GradManager().attach(inputs + parameters), inputs + parameters
     is_half = dy.dtype == "float16"

@@ -42,6 +42,43 @@ ODD_SHAPES = (
     (2, 24, 16, 56, 56),
 )
 LARGE_SHAPES = ((32, 64, 112, 112), (32, 512, 28, 28), (2, 256, 200, 304))
+# Padded speech, as (N, C, T), then padded images.
+MASKED_SHAPES = (
+    (32, 256, 400),
+    (16, 512, 1000),
+    (64, 80, 333),
+    (8, 144, 100),
+    (32, 128, 28, 28),
+    (2, 256, 100, 152),
+)
+# AlexNet's two, GoogLeNet's two, and a small batch.
+LRN_SHAPES = (
+    (32, 96, 55, 55),
+    (32, 256, 27, 27),
+    (16, 64, 56, 56),
+    (16, 192, 56, 56),
+    (2, 96, 55, 55),
+)
+# A latent diffusion U-Net and its autoencoder, then a detector's pyramid and box head.
+GROUP_SHAPES = (
+    (4, 320, 64, 64),
+    (4, 640, 32, 32),
+    (4, 1280, 16, 16),
+    (4, 1280, 8, 8),
+    (1, 128, 256, 256),
+    (2, 256, 100, 152),
+    (2, 256, 25, 38),
+    (256, 256, 7, 7),
+)
+# The other suites of one layer take FEW_SHAPES.
+SUITE_SHAPES = {
+    "train": SHAPES,
+    "add-relu": SHAPES,
+    "odd": ODD_SHAPES,
+    "masked": MASKED_SHAPES,
+    **dict.fromkeys(("lrn", "cross-map"), LRN_SHAPES),
+    **dict.fromkeys(("group-norm", "instance-norm"), GROUP_SHAPES),
+}
 
 
 @dataclass(frozen=True)

@@ -36,10 +36,10 @@ def _batch_size(run: Runner) -> int:
 
 
 def medians(
-    runners: Mapping[str, Runner], rounds: int, batch: int | None = None
+    runners: Mapping[str, Runner], rounds: int, batch: int | None = None, least_batch: int = 1
 ) -> dict[str, float]:
     """Seconds per repeat. Warm runners take turns, so that all meet the machine's slow moments."""
-    counts = {name: batch or _batch_size(run) for name, run in runners.items()}
+    counts = {name: batch or max(least_batch, _batch_size(run)) for name, run in runners.items()}
     samples: dict[str, list[float]] = {name: [] for name in runners}
     gc.disable()
     try:

@@ -75,7 +75,7 @@ def _silu(z: Array) -> tuple[Array, Array]:
 
 
 # The value and the slope.
-_ACTIVATIONS: dict[str, Callable[[Array], tuple[Array, Array]]] = {
+ACTIVATIONS: dict[str, Callable[[Array], tuple[Array, Array]]] = {
     "relu": lambda z: (np.maximum(z, 0), z > 0),
     "leaky_relu": lambda z: (np.maximum(z, z * LEAKY_SLOPE), np.where(z > 0, 1, LEAKY_SLOPE)),
     "silu": _silu,
@@ -116,7 +116,7 @@ def make_problem(case: Case) -> Problem:
         y += inputs["residual"]
     if case.activation:
         dy[np.abs(y) < KINK] = 0
-        y, slope = _ACTIVATIONS[case.activation](y)
+        y, slope = ACTIVATIONS[case.activation](y)
         dz = dy * slope
 
     along_one, along_hat = average(dz), average(dz * hat)

@@ -3,27 +3,18 @@
 import pytest
 import torch
 
-from mge_syncbn.frontends.torch import launch
+from bench.host import tensor_ops
+from bench.stand_in import STREAM, as_on_a_card, with_an_absent_rank
 from mge_syncbn.torch import SyncBatchNorm
 from tests.frontends.torch.steps import check_step, random, trained
 from tests.gpu.simulator import simulated_gpu
 
-STREAM = 1 << 40
-
 
 @pytest.fixture
-def on_the_simulator(monkeypatch):
+def on_the_simulator():
     gpu = simulated_gpu()
-
-    def bind(*arguments):
-        bound = launch._Bound(*arguments)
-        bound._gpu = "a card"
-        return bound
-
-    monkeypatch.setattr(launch, "_bound", bind)
-    monkeypatch.setattr(launch, "_device", lambda *_: gpu)
-    monkeypatch.setattr(launch, "_stream", lambda place: STREAM)
-    return gpu
+    with as_on_a_card(gpu):
+        yield gpu
 
 
 def test_repeated_steps_with_workspace(on_the_simulator):
@@ -34,3 +25,11 @@ def test_repeated_steps_with_workspace(on_the_simulator):
     assert all(kernel.workspace for kernel in on_the_simulator._kernels.values())
     assert len(on_the_simulator._kernels) == 2
     assert {each.stream for each in on_the_simulator.driver.launches} == {STREAM}
+
+
+@with_an_absent_rank()
+def test_an_exchange_takes_three_small_kernels(on_the_simulator):
+    layer, x = trained(SyncBatchNorm(3)), random((4, 3, 5)).requires_grad_()
+    check_step(layer, x)
+    ops = tensor_ops(lambda: torch.autograd.grad(layer(x), [x, *layer.parameters()], x))
+    assert ops == ["cat", "amax", "minimum"] * 2
