@@ -5,7 +5,7 @@ TORCH := .venv-torch
 OLDEST_TORCH := .venv-torch-oldest
 UV := .venv-uv/bin/uv
 
-.PHONY: test test-megengine test-torch test-oldest-torch demo bench lint
+.PHONY: test test-megengine test-torch test-oldest-torch rehearse-gpu demo bench lint
 
 # The two suites run side by side.
 test: $(MEGENGINE)/.installed $(TORCH)/.installed
@@ -20,6 +20,10 @@ test-torch: $(TORCH)/.installed
 
 test-oldest-torch: $(OLDEST_TORCH)/.installed
 	$(OLDEST_TORCH)/bin/pytest tests/frontends/torch tests/stored $(ARGS)
+
+# What tests/gpu/run would do on a card, on the simulator.
+rehearse-gpu: $(OLDEST_TORCH)/.installed
+	$(OLDEST_TORCH)/bin/python -m tests.gpu.rehearsal $(ARGS)
 
 demo: $(MEGENGINE)/.installed
 	$(MEGENGINE)/bin/python examples/digits.py $(ARGS)
@@ -43,7 +47,7 @@ $(TORCH)/.installed: pyproject.toml | $(TORCH)/pyvenv.cfg
 	touch $@
 
 $(OLDEST_TORCH)/.installed: pyproject.toml | $(OLDEST_TORCH)/pyvenv.cfg
-	$(UV) pip install --python $(OLDEST_TORCH) --editable ".[torch,test,models]" "torch==2.11.*"
+	$(UV) pip install --python $(OLDEST_TORCH) --editable ".[torch,cuda,test,models]" "torch==2.11.*"
 	touch $@
 
 # uv finds each Python, and downloads one that the machine lacks.

@@ -14,6 +14,7 @@ from mge_syncbn.runtime.cuda import cuda
 from mge_syncbn.runtime.cuda.device import Gpu
 from mge_syncbn.runtime.kernel import Kernel
 
+DEVICE = "cuda"  # "cpu" in a rehearsal
 UNKNOWN_ERROR = 999
 MARGIN = 256  # bytes on both sides of a buffer, which no kernel may change
 
@@ -61,7 +62,7 @@ class CopyingKernel:
             memory = (ctypes.c_uint8 * _bytes(buffer, words)).from_address(address)
             hosts[address] = host = np.frombuffer(memory, np.uint8)
             padded = np.pad(host, (MARGIN + address % 16, MARGIN), constant_values=0xFF)
-            copies[address] = torch.from_numpy(padded).cuda()
+            copies[address] = torch.from_numpy(padded).to(DEVICE, copy=True)
 
         moved = [copies[address].data_ptr() + MARGIN + address % 16 for address in addresses]
         table = np.array(moved, np.uint64).tobytes()

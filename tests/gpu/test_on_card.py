@@ -1,4 +1,7 @@
-"""The PyTorch layer on a real GPU, against float64 on the same GPU. Skipped without one."""
+"""The PyTorch layer on a real GPU, against float64 on the same GPU. Skipped without one.
+
+`rehearsal` runs them on the simulator, with small tensors.
+"""
 
 import copy
 import os
@@ -10,7 +13,7 @@ from datetime import timedelta
 import pytest
 
 from tests.calls import TOLERANCES
-from tests.gpu.card import has_card
+from tests.gpu.card import DEVICE, has_card
 from tests.ranks import ROOT
 
 if not has_card():
@@ -22,18 +25,20 @@ from torch import nn
 
 from mge_syncbn.torch import InPlaceABN, SyncBatchNorm, convert_sync_batchnorm, sync_batch_norm
 
-SPLIT = (16, 24, 56, 56)  # takes several parts in both layouts
+IS_REHEARSAL = DEVICE == "cpu"
+SPLIT = (16, 3, 6, 6) if IS_REHEARSAL else (16, 24, 56, 56)  # several parts in both layouts
+fails_in_a_rehearsal = pytest.mark.xfail(IS_REHEARSAL, reason="no card", raises=AssertionError)
 both_layouts = pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 
 
-def inputs(shape, dtype="float32", layout=torch.contiguous_format, seed=0, device="cuda"):
+def inputs(shape, dtype="float32", layout=torch.contiguous_format, seed=0, device=DEVICE):
     """x and dy."""
     generator = torch.Generator(device).manual_seed(seed)
     x, dy = torch.randn((2, *shape), generator=generator, device=device)
     return [t.to(getattr(torch, dtype), memory_format=layout, copy=True) for t in (x + 3, dy)]
 
 
-def layers(channels, device="cuda", **options):
+def layers(channels, device=DEVICE, **options):
     """Ours, and PyTorch's in float64."""
     ours = SyncBatchNorm(channels, **options)
     with torch.no_grad():
@@ -62,7 +67,8 @@ def assert_equal(actual, expected):
     assert all(torch.equal(*pair) for pair in zip(actual, expected, strict=True))
 
 
-def check(shape, dtype="float32", layout=torch.contiguous_format, device="cuda", **options):
+def check(shape, dtype="float32", layout=torch.contiguous_format, device=DEVICE, **options):
+    shape = SPLIT if IS_REHEARSAL else shape
     ours, exact = layers(shape[1], device, **options)
     x, dy = inputs(shape, dtype, layout, device=device)
     assert_close(step(ours, x, dy), step(exact, x.double(), dy.double()), dtype)
@@ -83,8 +89,8 @@ def test_few_for_the_sanitizer(layout):
 
 
 def test_in_place_abn():
-    (x, dy), layer = inputs(SPLIT), InPlaceABN(SPLIT[1], activation="identity").cuda()
-    exact = nn.BatchNorm2d(SPLIT[1]).to("cuda", torch.float64)
+    (x, dy), layer = inputs(SPLIT), InPlaceABN(SPLIT[1], activation="identity").to(DEVICE)
+    exact = nn.BatchNorm2d(SPLIT[1]).to(DEVICE, torch.float64)
     nn.init.constant_(exact.weight, 1 + layer.eps)
     overwritten = x.requires_grad_().clone()
     y = layer(overwritten)
@@ -92,11 +98,13 @@ def test_in_place_abn():
     assert_close([y, *torch.autograd.grad(y, x, dy)], step(exact, x.double(), dy.double())[:2])
 
 
+@fails_in_a_rehearsal
 def test_two_launches_each_way_and_no_wait():
     (x, dy), (layer, _) = inputs(SPLIT), layers(SPLIT[1])
     step(layer, x, dy)
     torch.cuda.synchronize()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    kernels = getattr(torch.profiler.ProfilerActivity, DEVICE.upper())
+    with torch.profiler.profile(activities=[kernels]) as profile:
         torch.cuda.set_sync_debug_mode("error")
         try:
             step(layer, x, dy)
@@ -112,7 +120,7 @@ def test_streams_and_threads_run_side_by_side(layout):
     def run(seed, stream):
         with torch.cuda.stream(stream):
             (x, dy), (layer, _) = inputs(SPLIT, layout=layout, seed=seed), layers(SPLIT[1])
-            for _ in range(50):
+            for _ in range(1 if IS_REHEARSAL else 50):
                 results = step(layer, x, dy)
         torch.cuda.synchronize()
         return results
@@ -125,6 +133,7 @@ def test_streams_and_threads_run_side_by_side(layout):
         assert_equal(*pair)
 
 
+@fails_in_a_rehearsal
 @both_layouts
 def test_a_captured_graph_replays_on_new_data(layout):
     (x, dy), (layer, _) = inputs(SPLIT, layout=layout), layers(SPLIT[1])
@@ -153,11 +162,11 @@ def test_kernels_load_during_capture():
 def test_a_converted_block_trains_like_the_stock_one(layout, mode):
     torch.manual_seed(0)
     stock = nn.Sequential(nn.Conv2d(3, 8, 3, bias=False), nn.BatchNorm2d(8), nn.ReLU())
-    stock.to("cuda", torch.float64, memory_format=layout)
+    stock.to(DEVICE, torch.float64, memory_format=layout)
     ours = convert_sync_batchnorm(copy.deepcopy(stock), fuse=True)
     run = ours if mode == "eager" else torch.compile(ours, fullgraph=True, mode=mode)
     for seed in range(4):
-        x, dy = inputs((4, 3, 34, 34), "float64", layout, seed)[0], inputs((4, 8, 32, 32))[1]
+        x, dy = inputs((4, 3, 10, 10), "float64", layout, seed)[0], inputs((4, 8, 8, 8))[1]
         found = step(run, x, dy.double())
         assert_close(found, step(stock, x, dy.double()), "float64")
 
@@ -168,7 +177,7 @@ def test_autocast_with_a_residual_then_frozen(dtype):
     ours, exact = layers(SPLIT[1])
     ours.activation = "silu"
     for training in (True, False):
-        with torch.autocast("cuda", x.dtype):
+        with torch.autocast(DEVICE, x.dtype):
             y = ours.train(training)(x.requires_grad_(), residual)
         wide = x.detach().double().requires_grad_()
         wanted = nn.functional.silu(exact.train(training)(wide) + residual.to(x.dtype))
@@ -185,9 +194,9 @@ def test_a_gpu_that_is_not_current():
 @both_layouts
 def test_more_than_two_to_the_31_elements(layout):
     """Copies of one batch have that batch's statistics."""
-    shape, copies = (1, 8, 1024, 1024), 257
+    shape, copies = ((1, 8, 4, 4), 3) if IS_REHEARSAL else ((1, 8, 1024, 1024), 257)
     torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < 28 << 30:
+    if not IS_REHEARSAL and torch.cuda.mem_get_info()[0] < 28 << 30:
         pytest.skip("needs 28 GiB of free memory")
     (ours, exact), small = layers(shape[1]), inputs(shape, "float16")
     large = [t.expand(copies, -1, -1, -1).contiguous(memory_format=layout) for t in small]
@@ -200,7 +209,7 @@ def test_more_than_two_to_the_31_elements(layout):
 
 def run_rank(rank, backend, rendezvous):
     """Three steps, in which the first rank has few, half and none of the samples."""
-    torch.cuda.set_device(rank % torch.cuda.device_count())
+    torch.cuda.set_device(rank % max(torch.cuda.device_count(), 1))
     store = dist.FileStore(rendezvous, 2)
     dist.init_process_group(
         backend, store=store, rank=rank, world_size=2, timeout=timedelta(seconds=60)
@@ -219,19 +228,17 @@ def run_rank(rank, backend, rendezvous):
     dist.destroy_process_group()
 
 
-@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+@pytest.mark.parametrize("backend", ["nccl", "gloo"])
 def test_two_ranks(backend, tmp_path):
     loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket"}
 
     def start(rank):
-        command = [sys.executable, "-m", __name__, str(rank), backend, str(tmp_path / "store")]
+        code = f"from {__name__} import run_rank; run_rank{rank, backend, str(tmp_path / 'store')}"
+        rehearsing = "from tests.gpu.rehearsal import simulated_card\nwith simulated_card(): "
+        command = [sys.executable, "-c", rehearsing * IS_REHEARSAL + code]
         # NCCL lets ranks share a card if it takes them to be on different hosts.
         environment = os.environ | loopback | {"NCCL_HOSTID": f"rank{rank}"}
         return subprocess.run(command, env=environment, cwd=ROOT, timeout=120).returncode
 
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(start, range(2))) == [0, 0]
-
-
-if __name__ == "__main__":
-    run_rank(int(sys.argv[1]), *sys.argv[2:])
