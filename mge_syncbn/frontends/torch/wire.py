@@ -3,67 +3,54 @@
 A back end aborts or hangs when ranks bring different lengths. So every all-reduce has the length of
 the longest message so far, on which all ranks agree, and a longer message first announces itself.
 
-A message's header spells a digest of its label with +inf and -inf. Where ranks differ, these add
-up to NaN. So the largest word of the summed headers is a *verdict*: NaN if any two labels differ.
+The largest word of the summed headers is the verdict: NaN if any two labels differ.
 """
 
 import functools
-import hashlib
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch import distributed as dist
 
-from mge_syncbn.comm.protocol import text_of
+from mge_syncbn.comm.verdicts import DIGEST_BITS, LateVerdicts, disagreement, spell
 
 FIRST_ROOM = 1 << 10  # float64 values
-DIGEST_BITS = 61
 HEADER = 3 + DIGEST_BITS  # the count of ranks that bring a message, its length, +inf, the digest
-VERDICTS_AT_ONCE = 64
 
 
 @functools.cache
 def _header(label: bytes, length: int, device: torch.device) -> Tensor:
-    digest = int.from_bytes(hashlib.blake2b(b"%d %b" % (length, label)).digest(), "little")
-    bits = (math.inf if digest >> k & 1 else -math.inf for k in range(DIGEST_BITS))
-    return torch.tensor([1, length, math.inf, *bits], dtype=torch.float64, device=device)
+    words = [1, length, math.inf, *spell(label, length)]
+    return torch.tensor(words, dtype=torch.float64, device=device)
 
 
 def _disagreement(group: Any, label: bytes | None) -> RuntimeError:
     """Every rank comes to the same verdict, so they can all meet to compare their labels."""
     labels: list[Any] = [None] * group.size()
     dist.all_gather_object(labels, label, group)
-    present = {
-        rank: each
-        for rank, each in zip(dist.get_process_group_ranks(group), labels, strict=True)
-        if each
-    }
-    own = dist.get_rank() if label else min(present)
-    others = [rank for rank in present if text_of(present[rank]) != text_of(present[own])]
-    cause = (
-        f"rank {others[0]} is in {text_of(present[others[0]])}"
-        if others
-        else "another rank brings other tensors to it"
-    )
-    return RuntimeError(f"mge-syncbn: rank {own} is in {text_of(present[own])}, but {cause}")
+    ranks = dist.get_process_group_ranks(group)
+    return disagreement(dict(zip(ranks, labels, strict=True)), dist.get_rank())
 
 
-class _Batch(NamedTuple):
-    """Verdicts on their way to the host."""
+def _fetch(verdicts: Sequence[Tensor]) -> Callable[[], list[float]]:
+    copies = torch.cat([*verdicts]).to("cpu", non_blocking=True)
+    arrival = torch.cuda.current_stream(verdicts[0].device).record_event()
 
-    labels: tuple[bytes, ...]
-    verdicts: Tensor
-    arrival: Any
+    def read() -> list[float]:
+        arrival.synchronize()
+        return copies.tolist()
+
+    return read
 
 
 class Wire:
     def __init__(self, device: torch.device) -> None:
         self._device, self.waits_for_verdicts = device, device.type == "cpu"
         self._make_room(FIRST_ROOM)
-        self._unread: list[tuple[bytes, Tensor]] = []
-        self._sent: _Batch | None = None
+        self._verdicts = LateVerdicts()
 
     def exchange(self, group: Any, message: Tensor, label: bytes, rows: int) -> Tensor:
         if rows > 1:  # adding zeros is exact, so this gathers
@@ -80,7 +67,9 @@ class Wire:
             return total
         verdict = headers.amax(0, True)
         if not torch.cuda.is_current_stream_capturing():
-            self._judge_later(group, label, verdict)
+            for earlier, found in self._verdicts.add(label, verdict, _fetch):
+                if math.isnan(found):
+                    raise _disagreement(group, earlier)
         # +inf leaves the sum as it is. A mixed sum becomes NaN, which no running statistic takes.
         return total.minimum(verdict)
 
@@ -106,18 +95,3 @@ class Wire:
     def _judge(self, group: Any, label: bytes | None, headers: Tensor) -> None:
         if math.isnan(headers.max()):
             raise _disagreement(group, label)
-
-    def _judge_later(self, group: Any, label: bytes, verdict: Tensor) -> None:
-        """On a GPU the host waits for no verdict: it reads a batch of them, a batch later."""
-        self._unread.append((label, verdict))
-        if len(self._unread) < VERDICTS_AT_ONCE:
-            return
-        (labels, verdicts), self._unread = zip(*self._unread, strict=True), []
-        copies = torch.cat(verdicts).to("cpu", non_blocking=True)
-        arrival = torch.cuda.current_stream(self._device).record_event()
-        earlier, self._sent = self._sent, _Batch(labels, copies, arrival)
-        if earlier:
-            earlier.arrival.synchronize()
-            for each, found in zip(earlier.labels, earlier.verdicts.tolist(), strict=True):
-                if math.isnan(found):
-                    raise _disagreement(group, each)

@@ -16,9 +16,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 from mge_syncbn.comm.protocol import make_label
+from mge_syncbn.comm.verdicts import VERDICTS_AT_ONCE
 from mge_syncbn.frontends.torch import transports
 from mge_syncbn.frontends.torch.transports import transport_for
-from mge_syncbn.frontends.torch.wire import FIRST_ROOM, HEADER, VERDICTS_AT_ONCE, Wire
+from mge_syncbn.frontends.torch.wire import FIRST_ROOM, HEADER, Wire
 from mge_syncbn.torch import (
     InPlaceABNSync,
     NaiveSyncBatchNorm,
