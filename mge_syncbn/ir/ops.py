@@ -53,6 +53,12 @@ def _unchanged(gradient: Gradient | None) -> Op:
     return _elementwise(1, lambda a: a, lambda a: a, gradient)
 
 
+def _quotient_gradient(g: Any, y: Any, a: Any, b: Any) -> list[Any]:
+    """A reciprocal spares each element a second division, for which a GPU spills registers."""
+    is_reciprocal = b.is_full and a.op == "const" and a.attr == 1
+    return [g / b, -(g * y) * y if is_reciprocal else -(g * y) / b]
+
+
 def _power_gradient(g: Any, y: Any, a: Any, b: Any) -> list[Any]:
     return [
         g * (abs(b) > 0).select(b * a ** (b - 1), 0),
@@ -121,7 +127,7 @@ OPS: dict[str, Op] = {
     "add": _elementwise(2, np.add, operator.add, lambda g, y, a, b: [g, g]),
     "sub": _elementwise(2, np.subtract, operator.sub, lambda g, y, a, b: [g, -g]),
     "mul": _elementwise(2, np.multiply, operator.mul, lambda g, y, a, b: [g * b, g * a]),
-    "div": _elementwise(2, np.divide, operator.truediv, lambda g, y, a, b: [g / b, -(g * y) / b]),
+    "div": _elementwise(2, np.divide, operator.truediv, _quotient_gradient),
     "floor_div": _elementwise(2, np.floor_divide, "floor_divide", None, cost=25),  # for int64 only
     "pow": _elementwise(2, np.power, "power", _power_gradient, cost=80),
     "max": _extremum(np.maximum, operator.gt),

@@ -25,7 +25,7 @@ from mge_syncbn.passes.fuse import Fused, Phase
 EVERY_PHASE = -1
 MERGE_UNROLL = 8
 RESIDENT_BLOCKS = 2  # on each multiprocessor, which leaves a thread 128 registers
-CROWDED_COST = 512  # of a body over all its lanes: a longer one may need more registers
+CROWDED_COST = 416  # of a body over all its lanes: a longer one may need more registers
 
 
 def phase_count(fused: Fused) -> int:

@@ -31,11 +31,11 @@ both_layouts = pytest.mark.parametrize("layout", Layout, ids=str)
 cached_ptx = functools.cache(ptx)
 
 
-def layer_segments(dtype, **options):
-    """Forward and backward. An activation comes with a residual, where it may."""
+def layer_segments(dtype, has_residual=False, **options):
+    """Forward and backward."""
     (x, *small), _ = layer_inputs((2, 3, 4), dtype)
     tensors = dict(zip(("weight", "bias", "running_mean", "running_var"), small, strict=True))
-    residual = x if options.get("activation") and not options.get("is_invertible") else None
+    residual = x if has_residual else None
     operation = prepare_layer({"x": x, "residual": residual, **tensors}, **options).operation
     return operation.plan.segments + layer_derivative(operation).operation.plan.segments
 
@@ -73,16 +73,33 @@ def test_every_variant_assembles_without_spills(ptxas, sm, dtype, layout):
 @pytest.mark.parametrize(
     ("sm", "dtype", "layout", "options"),
     [
-        ("sm_75", "float16", "nhwc", {"is_synchronized": True, "activation": "relu"}),
-        ("sm_80", "bfloat16", "nhwc", {"activation": "silu"}),
+        (
+            "sm_75",
+            "float16",
+            "nhwc",
+            {"is_synchronized": True, "activation": "relu", "has_residual": True},
+        ),
+        ("sm_80", "bfloat16", "nhwc", {"activation": "silu", "has_residual": True}),
         ("sm_90", "float16", "nchw", {"activation": "elu", "is_invertible": True}),
-        ("sm_90", "bfloat16", "nhwc", {"activation": "leaky_relu", "training": False}),
+        (
+            "sm_90",
+            "bfloat16",
+            "nhwc",
+            {"activation": "leaky_relu", "training": False, "has_residual": True},
+        ),
         ("sm_90", "float32", "nchw", {"is_synchronized": True}),
     ],
 )
 def test_ranks_and_activations_assemble_without_spills(ptxas, sm, dtype, layout, options):
     for segment in layer_segments(dtype, **options):
         assert ptxas(ptx(segment, Layout(layout), sm), sm) == [0, 0]
+
+
+@pytest.mark.parametrize("activation", ["relu6", "hardswish", "gelu", "gelu_tanh", "mish"])
+def test_long_activations_assemble_without_spills(ptxas, activation):
+    """Eight lanes and one rank take the most registers, and NCHW has both kinds of kernel."""
+    for segment in layer_segments("float16", activation=activation):
+        assert ptxas(ptx(segment, Layout.CHANNELS_FIRST, "sm_90"), "sm_90") == [0, 0]
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,16 @@ def test_repeated_steps_with_workspace(on_the_simulator):
     assert {each.stream for each in on_the_simulator.driver.launches} == {STREAM}
 
 
+@pytest.mark.parametrize("activation", ["relu6", "hardswish", "gelu", "gelu_tanh", "mish"])
+def test_activations_in_both_kinds_of_kernel(on_the_simulator, activation):
+    layer = trained(SyncBatchNorm(4, activation=activation))
+    layer.weight.data *= 3  # to reach the flat parts on both sides
+    for shape in [(3, 4, 6), (2, 4, 259)]:
+        check_step(layer, random(shape), residual=random(shape, seed=2))
+    launched = {each.kernel for each in on_the_simulator.driver.launches}
+    assert launched == {"columns_x4", "rows_x4"}
+
+
 @with_an_absent_rank()
 def test_an_exchange_takes_three_small_kernels(on_the_simulator):
     layer, x = trained(SyncBatchNorm(3)), random((4, 3, 5)).requires_grad_()
