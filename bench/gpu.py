@@ -5,6 +5,7 @@ Every contender computes the same: where ours fuses an add or an activation, the
 
 import argparse
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -213,6 +214,18 @@ def _model_table(layout: Layout, arguments: Any) -> Table:
     return _table("models", f"a whole training step, {precision} {layout}", rows, ratios)
 
 
+def _print_table(suite: str, layout: Layout, arguments: Any) -> bool:
+    """Whether it went well. Time on a card is scarce, so the other tables are still measured."""
+    measure = _model_table if suite == "models" else partial(_layer_table, suite)
+    try:
+        if table := measure(layout, arguments):
+            print(format_table(table), flush=True)
+    except Exception:
+        traceback.print_exc()
+        return False
+    return True
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m bench.gpu", description=__doc__)
     option = parser.add_argument
@@ -235,13 +248,12 @@ def main(argv: Sequence[str]) -> int:
     torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
     torch.manual_seed(0)
     print(f"## PyTorch {torch.__version__} on {torch.cuda.get_device_name()}\n", flush=True)
+    layouts = [arguments.layout] if arguments.layout else Layout
     with _with_a_twin():
-        for suite in arguments.suites:
-            measure = _model_table if suite == "models" else partial(_layer_table, suite)
-            for layout in [arguments.layout] if arguments.layout else Layout:
-                if table := measure(layout, arguments):
-                    print(format_table(table), flush=True)
-    return 0
+        passed = [
+            _print_table(s, layout, arguments) for s in arguments.suites for layout in layouts
+        ]
+    return int(not all(passed))
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import distributed as dist
+from torch import nn
 
 from bench import on_torch
 from bench.framework import Layer, Step
@@ -18,10 +19,11 @@ from bench.tables import Row, Table
 from bench.timing import medians, repeating
 from mge_syncbn.cli.values import format_shape
 from mge_syncbn.codegen.gpu.schedule import Tuning
+from mge_syncbn.ir.types import Layout
 from mge_syncbn.runtime.cuda.device import Gpu
-from mge_syncbn.torch import SyncBatchNorm
+from mge_syncbn.torch import SyncBatchNorm, convert_sync_batchnorm
 
-SYNCHRONIZED, ALONE, COLLECTIVES = "synchronized", "alone", "c10d"
+SYNCHRONIZED, ALONE, CONVERTED, COLLECTIVES = "synchronized", "alone", "converted", "c10d"
 
 
 def tensor_ops(step: Step) -> list[str]:
@@ -39,14 +41,21 @@ def tensor_ops(step: Step) -> list[str]:
 
 @with_an_absent_rank()
 def _table(settings: Settings) -> Table:
-    groups, rows = {SYNCHRONIZED: None, ALONE: dist.new_group([0])}, []
-    message = torch.zeros(1)
+    alone, message, rows = dist.new_group([0]), torch.zeros(1), []
+    usage = USAGES["train"]
     with as_on_a_card(Gpu(IdleDriver(), Tuning())):
         for shape in settings.shapes(EXCHANGE_SHAPES):
             x, steps = on_torch.tensor(noise(shape), settings.dtype), {}
-            for name, group in groups.items():
-                module = SyncBatchNorm(shape[1], process_group=group)
-                steps[name] = on_torch.step(Layer(module, module), USAGES["train"], [x], x)
+            stock = on_torch.module_for(
+                usage, usage.case(shape, settings.dtype, Layout.CHANNELS_FIRST), False
+            )
+            modules = {
+                ALONE: SyncBatchNorm(shape[1], process_group=alone),
+                SYNCHRONIZED: SyncBatchNorm(shape[1]),
+                CONVERTED: convert_sync_batchnorm(nn.Sequential(stock, nn.ReLU())),
+            }
+            for name, module in modules.items():
+                steps[name] = on_torch.step(Layer(module, module), usage, [x], x)
                 steps[name]()
             steps[COLLECTIVES] = lambda: [dist.all_reduce(message) for _ in range(2)]
             times = medians({k: repeating(step, int) for k, step in steps.items()}, settings.rounds)
@@ -55,8 +64,9 @@ def _table(settings: Settings) -> Table:
         ops = tensor_ops(steps[SYNCHRONIZED])
     notes = [
         "tensors lie on the CPU; a real driver's launches and NCCL would add to these times",
+        f"{CONVERTED}: a Sequential of norm and ReLU, synchronized and fused",
         f"{COLLECTIVES}: two calls of all_reduce, on a back end that does nothing",
-        f"our exchanges: {SYNCHRONIZED}, less the other two",
+        f"our exchanges: {SYNCHRONIZED}, less {ALONE} and {COLLECTIVES}",
         f"{SYNCHRONIZED} also runs {len(ops)} of PyTorch's kernels: {', '.join(ops)}",
     ]
     return Table("host", "the host's time for a GPU's forward + backward", rows, [], "µs", notes)

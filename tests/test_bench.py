@@ -13,6 +13,7 @@ from mge_syncbn.runtime.cpu import thread_count
 FRAMEWORK = next(filter(find_spec, FRAMEWORKS), None)
 QUICK = ["--only", "--shape", "4x5x6x7", "--peers", "fast", "--rounds", "1", "--layout", "nchw"]
 needs_framework = pytest.mark.skipif(not FRAMEWORK, reason="needs a framework")
+needs_torch = pytest.mark.skipif(not find_spec("torch"), reason="needs PyTorch")
 
 
 @pytest.fixture(autouse=True)
@@ -50,6 +51,12 @@ def test_a_wrong_result_is_not_timed(monkeypatch, capsys, tmp_path, index, name)
     assert main([*QUICK, "--json", str(tmp_path)]) == 1
     assert f"{name} is off by 1.0e-03" in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
+
+
+@needs_torch
+def test_the_host_is_timed_without_a_card(capsys):
+    assert main(["host", *QUICK, "--framework", "torch"]) == 0
+    assert "6 of PyTorch's kernels" in capsys.readouterr().out
 
 
 def test_summaries_take_the_faster_peer_and_the_worst_row():
