@@ -19,7 +19,6 @@ from bench.tables import Row, Table
 from bench.timing import medians, repeating
 from mge_syncbn.cli.values import format_shape
 from mge_syncbn.codegen.gpu.schedule import Tuning
-from mge_syncbn.ir.types import Layout
 from mge_syncbn.runtime.cuda.device import Gpu
 from mge_syncbn.torch import SyncBatchNorm, convert_sync_batchnorm
 
@@ -45,10 +44,9 @@ def _table(settings: Settings) -> Table:
     usage = USAGES["train"]
     with as_on_a_card(Gpu(IdleDriver(), Tuning())):
         for shape in settings.shapes(EXCHANGE_SHAPES):
-            x, steps = on_torch.tensor(noise(shape), settings.dtype), {}
-            stock = on_torch.module_for(
-                usage, usage.case(shape, settings.dtype, Layout.CHANNELS_FIRST), False
-            )
+            case = usage.case(shape, settings.dtype, settings.layouts[0])
+            x, steps = on_torch.tensor(noise(shape), case.dtype, case.layout), {}
+            stock = on_torch.module_for(usage, case, is_ours=False)
             modules = {
                 ALONE: SyncBatchNorm(shape[1], process_group=alone),
                 SYNCHRONIZED: SyncBatchNorm(shape[1]),
