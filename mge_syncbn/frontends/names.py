@@ -7,21 +7,37 @@ layers built so far would not do: one rank may build more than the others.
 import hashlib
 import inspect
 import os
+import re
 import traceback
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable
 from pathlib import Path
 from types import FrameType
+
+from mge_syncbn.runtime.program import Call
 
 _PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 
 # How many layers each call stack has built, for each model by its id.
 _built_in: dict[int, Counter[Hashable]] = {}
-# The same outside any model. A call of a layer starts these counts afresh, because one rank may
-# go round a loop that builds and runs one more often than another.
-_built_loose: Counter[Hashable] = Counter()
-restart_counts = _built_loose.clear
+# The same outside any model, for each innermost line.
+_built_loose: defaultdict[str, Counter[Hashable]] = defaultdict(Counter)
+_BIRTHPLACE = re.compile(r"built at (.+?:\d+)")
+
+
+def restart_counts(call: Call) -> None:
+    """Ranks are in step at an exchange, so all rows outside models end there.
+
+    A local call ends only its own line's: one rank may go round a loop that builds and runs a layer
+    more often than another, or evaluate something else while it builds a row.
+    """
+    if not _built_loose:
+        return
+    if call.transport:
+        _built_loose.clear()
+    elif found := _BIRTHPLACE.search(call.caller):
+        _built_loose.pop(found[1], None)
 
 
 def _counts_of(model: object) -> Counter[Hashable]:
@@ -43,9 +59,10 @@ def name_by_birthplace(*kind: Hashable) -> str:
     places = [f"{os.path.basename(f.f_code.co_filename)}:{line}" for f, line in outside or frames]
     # Up to the outermost module's constructor, the lines are the model's own, whoever asked for it.
     constructors = [k for k, (frame, _) in enumerate(outside) if _builds_a_module(frame)]
-    built = (
-        _counts_of(outside[constructors[-1]][0].f_locals["self"]) if constructors else _built_loose
-    )
+    if constructors:
+        built = _counts_of(outside[constructors[-1]][0].f_locals["self"])
+    else:
+        built = _built_loose[places[0]]
     built[key := (*places, *kind)] += 1
     own = places[: max(constructors, default=0) + 1]
     route = f" by route {hashlib.sha256(repr(own).encode()).hexdigest()[:6]}" * (len(own) > 1)

@@ -29,7 +29,6 @@ def normalize(
     backend: str,
     caller: str = "",
 ) -> Tensor:
-    restart_counts()
     mode, momentum = current_mode(), None
     if isinstance(options.momentum, RawTensor):
         # Outside a trace its value is known, and can be checked like any number's.
@@ -56,6 +55,7 @@ def normalize(
     shapes = [description[0] for description in described if description]
     shapes += [shape, *[shapes[index] for index in operation.updates.values()]]
     call, is_nhwc = Call(shape, numbers, transport, caller), format_of(x) == "nhwc"
+    restart_counts(call)
     placed = place(operation, call, like, shapes, device, mode, is_nhwc)
     originals = [tensor for tensor in tensors if tensor is not None]
     operands = to_site(placed, originals)

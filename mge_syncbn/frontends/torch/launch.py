@@ -87,7 +87,7 @@ def launch(
     are_conformed: bool = False,
 ) -> tuple[Tensor, ...]:
     """All the slots. Updates are written over their operands, and `in_place`, y over x."""
-    restart_counts()
+    restart_counts(call)
     if operation.updates and is_in_backward():
         # Checkpointing is running a layer again, whose statistics have seen this batch.
         updated = operation.updates.values()
