@@ -30,7 +30,7 @@ using namespace custom;
 using std::vector;
 using Entry = int32_t (*)(void** buffers, const int64_t* arguments, void* stream, void* context);
 constexpr int MAX_NDIM = 5;
-constexpr size_t WORTH_WAITING_FOR = 1 << 18;  // elements
+constexpr size_t WORTH_WAITING_FOR = 1 << 16;  // elements
 
 struct Form {
     int64_t dtype;  // an index into DTYPES
