@@ -122,7 +122,7 @@ def test_ranks_get_a_large_environment_and_their_programs_are_not_ranks():
 WAITING_SCRIPT = """
 import os, signal, sys, time
 
-signal.signal(signal.SIGUSR1, lambda *_: print("handled"))
+signal.signal(signal.SIGUSR1, lambda *_: os.write(1, b"handled\\n"))  # it may interrupt `print`
 if os.fork():
     print("ready")
 else:

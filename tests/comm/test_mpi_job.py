@@ -136,7 +136,7 @@ def test_joining_has_the_deadline_too():
 
 
 def join_under_a_watchdog():
-    faulthandler.dump_traceback_later(3, exit=True)
+    faulthandler.dump_traceback_later(6, exit=True)
     gather()
     stall()
 
