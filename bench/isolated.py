@@ -1,5 +1,6 @@
 """Call a function in a new process, or on several ranks, for what a used process would hide."""
 
+import gc
 import os
 import pickle
 import subprocess
@@ -37,6 +38,7 @@ def _in_gloo_group(call: Callable[[], Result], store: str, ranks: int, rank: int
 
     distributed.init_process_group("gloo", store, world_size=ranks, rank=rank)
     result = call()
+    gc.collect()  # PyTorch 2.11 can hang when a DDP model outlives its group
     distributed.destroy_process_group()
     return result
 

@@ -1,6 +1,7 @@
 """The functions of mapillary's `inplace_abn` package."""
 
 import functools
+import weakref
 from typing import Any
 
 from torch import Tensor, nn
@@ -34,9 +35,16 @@ def inplace_abn(*args: Any, **kwargs: Any) -> Tensor:
     return functools.partial(inplace_abn_sync, group=ALONE)(*args, **kwargs)
 
 
-@functools.cache
+# For each world, by ranks. A strong reference would keep a destroyed world's threads and sockets.
+_groups: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Any]] = weakref.WeakKeyDictionary()
+
+
 def _group_of(world: Any, ranks: tuple[int, ...]) -> Any:
-    return world if len(ranks) == world.size() else dist.new_group(list(ranks))
+    if len(ranks) == world.size():
+        return world
+    if ranks not in (made := _groups.setdefault(world, {})):
+        made[ranks] = dist.new_group(list(ranks))
+    return made[ranks]
 
 
 def active_group(active: bool) -> Any:

@@ -6,6 +6,7 @@ before that hook, wherever `Join` lists it, which is why the hook is wrapped.
 """
 
 import gc
+import weakref
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -46,13 +47,29 @@ class _StandingIn(JoinHook):
 
 
 class _Layers(Joinable):
-    """A model's synchronized layers. There is one for each wrapper, which keeps it."""
+    """A model's synchronized layers. There is one for each wrapper, which keeps it.
+
+    It refers back weakly: in a cycle the wrapper would outlive its process group, and PyTorch 2.11
+    can hang when it frees such a wrapper.
+    """
 
     def __init__(self, wrapper: DistributedDataParallel) -> None:
         super().__init__()
-        self._wrapper, self._is_listed = wrapper, False
+        self._reference, self._is_listed = weakref.ref(wrapper), False
         wrapper.join_hook = self._hook_of_wrapper
         wrapper.register_forward_pre_hook(self._notify)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_reference": self._wrapper}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__ = state | {"_reference": weakref.ref(state["_reference"])}
+
+    @property
+    def _wrapper(self) -> DistributedDataParallel:
+        if (wrapper := self._reference()) is None:
+            raise RuntimeError("the model that was given to joinable no longer exists")
+        return wrapper
 
     @property
     def join_device(self) -> torch.device:

@@ -1,5 +1,6 @@
 """Run checks on real ranks of torch.distributed, over gloo on loopback."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -55,6 +56,13 @@ def jobs_of(jobs):
     return failures, test_on_every_rank
 
 
+def leave_job():
+    """PyTorch 2.11 can hang when a DDP model outlives its group, as in a cycle or a cache."""
+    torch.compiler.reset()
+    gc.collect()
+    dist.destroy_process_group()
+
+
 def _main(folder, module, ranks, rank, *names):
     for name in names:
         # A new world for each, so that one's failure cannot leave messages for the next.
@@ -64,13 +72,13 @@ def _main(folder, module, ranks, rank, *names):
             "gloo", store=store, rank=int(rank), world_size=int(ranks), timeout=timeout
         )
         torch.manual_seed(0)
-        torch.compiler.reset()
         try:
             getattr(import_module(module), name)(int(rank))
             dist.barrier()
         except BaseException:
             Path(folder, f"{name}.{rank}").write_text(traceback.format_exc())
-        dist.destroy_process_group()
+        leave_job()
+        gc.freeze()  # so that the next collection is quick
 
 
 if __name__ == "__main__":

@@ -2,7 +2,10 @@
 
 import copy
 import functools
+import gc
+import pickle
 import time
+import weakref
 from datetime import timedelta
 from unittest import mock
 
@@ -24,10 +27,11 @@ from mge_syncbn.torch import (
     InPlaceABNSync,
     NaiveSyncBatchNorm,
     SyncBatchNorm,
+    active_group,
     convert_sync_batchnorm,
     joinable,
 )
-from tests.frontends.torch.job import jobs_of
+from tests.frontends.torch.job import jobs_of, leave_job
 from tests.frontends.torch.steps import assert_unchanged, random, state_of, trained
 from tests.frontends.torch.test_ranks import check_shards
 from tests.hosts import on_another_host
@@ -180,6 +184,24 @@ def check_join_with_sub_groups(rank):
     dist.barrier(dist.new_group())
 
 
+def check_a_dropped_wrapper_goes_at_once(rank):
+    """In a cycle it would outlive its group, and PyTorch 2.11 could hang at exit."""
+    model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.ReLU())
+    wrapper = DistributedDataParallel(convert_sync_batchnorm(model))
+    joinable(wrapper)
+    wrapper = pickle.loads(pickle.dumps(copy.deepcopy(wrapper)))
+    with Join([wrapper, layers := joinable(wrapper)]):
+        for _ in range(1 + rank):
+            wrapper(random((4, 3))).sum().backward()
+    gc.disable()
+    dropped, wrapper = weakref.ref(wrapper), None
+    is_gone = dropped() is None
+    gc.enable()
+    assert is_gone
+    with pytest.raises(RuntimeError, match="no longer exists"):
+        _ = layers.join_device
+
+
 def check_a_changed_timeout_holds(rank):
     group = dist.new_group(timeout=timedelta(seconds=HANG_SECONDS))
     layer, x = SyncBatchNorm(3, process_group=group), random((4, 3))
@@ -254,6 +276,7 @@ failures, test_on_every_rank = jobs_of(
             check_in_place_abn_may_keep_x_on_one_rank_only,
             check_equal_blocks_share_a_compiled_graph,
             check_join,
+            check_a_dropped_wrapper_goes_at_once,
             check_a_changed_timeout_holds,
             check_fake_tensors_send_nothing,
             check_a_gpu_reads_its_verdicts_later,
@@ -262,6 +285,15 @@ failures, test_on_every_rank = jobs_of(
         8: [check_join_with_sub_groups, check_eight_ranks_on_two_hosts],
     }
 )
+
+
+def test_nothing_of_ours_keeps_a_destroyed_world(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", (tmp_path / "store").as_uri(), rank=0, world_size=1)
+    world = weakref.ref(active_group(True))
+    transport_for(world(), CPU)
+    leave_job()
+    assert world() is None
 
 
 def test_joinable_needs_a_wrapper():

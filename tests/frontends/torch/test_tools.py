@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from mge_syncbn import torch as layers
+from tests.frontends.torch.job import leave_job
 from tests.frontends.torch.steps import random, saved_by, trained
 
 timm, torchvision = pytest.importorskip("timm"), pytest.importorskip("torchvision")
@@ -127,7 +128,7 @@ def test_compiled_it_is_one_fused_graph_also_under_ddp(pair, tmp_path, monkeypat
         with pytest.raises(ValueError, match="only work with GPU"):
             nn.parallel.DistributedDataParallel(nn.SyncBatchNorm(4))
     finally:
-        torch.distributed.destroy_process_group()
+        leave_job()
     assert_close(found, nn.BatchNorm2d(4)(stock(X)), atol=1e-4, rtol=1e-4)
     (graph,) = graphs
     assert not {"relu", "silu", "iadd"} & {node.name for node in graph.graph.nodes}
