@@ -17,7 +17,7 @@ from pathlib import Path
 
 import pytest
 
-from mge_syncbn.cli.run import LOOPBACK, find_mpiexec
+from mge_syncbn.cli.run import LOOPBACK, find_mpiexec, gforker_command
 
 ROOT = Path(__file__).parent.parent
 HANG_SECONDS = 180
@@ -39,7 +39,7 @@ def run_script(count, script, *arguments, env=None, plain_mpiexec=False):
     variables = {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
     if plain_mpiexec:
         variables |= LOOPBACK
-        launcher = [find_mpiexec("gforker"), "-n", str(count), sys.executable]
+        launcher = [*gforker_command(find_mpiexec("gforker"), count), sys.executable]
     else:
         launcher = [sys.executable, "-m", "mge_syncbn", "run", "-n", str(count)]
     command = [*launcher, str(script), *map(str, arguments)]

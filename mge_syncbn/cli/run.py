@@ -15,10 +15,11 @@ import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
-from mge_syncbn.cli import restore, values, watch
+from mge_syncbn.cli import afresh, restore, values, watch
 from mge_syncbn.comm import environment
 
 LOOPBACK = {"UCX_TLS": "self,sm", "FI_TCP_IFACE": "lo", "GLOO_SOCKET_IFNAME": "lo"}
+_BARE_PYTHON = (sys.executable, "-I", "-S")
 _OF_ONE_JOB = (environment.CLAIM_VARIABLE, environment.FOLDER_VARIABLE, watch.STARTER_VARIABLE)
 
 
@@ -60,6 +61,10 @@ def find_mpiexec(kind: str) -> str | None:
     return shutil.which(f"mpiexec.{kind}", path=os.pathsep.join(folders))
 
 
+def gforker_command(mpiexec: str, count: int) -> list[str]:
+    return [*_BARE_PYTHON, afresh.__file__, mpiexec, "-n", str(count)]
+
+
 def _start(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     command = arguments.command
     if arguments.iface and not arguments.hosts:
@@ -96,10 +101,10 @@ def _run_here(mpiexec: str, count: int, program: list[str], variables: dict[str,
         streams = [fcntl.fcntl(stream, fcntl.F_DUPFD) for stream in (1, 2)]  # these are inherited
         description = Path(folder, "program.json")
         description.write_text(json.dumps([program, variables | job, streams]))
-        launch = [mpiexec, "-n", str(count), sys.executable, "-I", "-S", restore.__file__]
+        launch = [*gforker_command(mpiexec, count), *_BARE_PYTHON, restore.__file__]
         # Signals go to the launcher's process group, where only the ranks' parents take them.
         launcher = os.posix_spawn(
-            mpiexec,
+            launch[0],
             [*launch, str(description)],
             {name: text for name, text in variables.items() if name == "LD_LIBRARY_PATH"},
             setsid=True,

@@ -12,11 +12,13 @@ import atexit
 import contextlib
 import functools
 import os
+import re
 import signal
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -177,7 +179,14 @@ def _join() -> Job | None:
             f"the launcher started {launched} ranks, but MPI sees {channel.size}: the launcher "
             "belongs to another MPI library than mpi4py uses. Start with `mge-syncbn run`."
         )
+    _unlink_mpichs_memory()
     return Job(mpi, channel)
+
+
+def _unlink_mpichs_memory() -> None:
+    """All ranks have mapped it by now. MPICH would unlink it at a normal exit only."""
+    for name in re.findall(rb"(/dev/shm/mpich_shm_\w+)\n", Path("/proc/self/maps").read_bytes()):
+        Path(name.decode()).unlink(missing_ok=True)
 
 
 def _wait_for_every_rank_to_join() -> tuple[ModuleType, Intracomm]:

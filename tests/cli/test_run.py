@@ -11,7 +11,7 @@ import pytest
 
 from mge_syncbn.cli import main, run
 from mge_syncbn.comm.environment import FOLDER_VARIABLE
-from tests.ranks import on_ranks, run_script
+from tests.ranks import HANG_SECONDS, on_ranks, run_script, try_on_ranks
 
 
 def test_the_script_runs_as_python_would_run_it(tmp_path):
@@ -104,6 +104,48 @@ def listen_on_loopback():
 def test_a_job_on_one_host_listens_on_loopback_at_most():
     addresses = on_ranks(2, listen_on_loopback, env={"TEST_PID": str(os.getpid())})
     assert addresses == [{"0100007F"}] * 2
+
+
+def named_shared_memory():
+    mappings = Path("/proc/self/maps").read_text().splitlines()
+    return [line for line in mappings if "/dev/shm/" in line and not line.endswith("(deleted)")]
+
+
+def test_a_job_has_no_named_shared_memory_that_a_kill_would_leave_behind():
+    finished = try_on_ranks(2, named_shared_memory)
+    assert (finished.returncode, finished.stderr) == (0, "")
+    assert finished.results == [[], []]
+
+
+AFTER_A_KILLED_JOB = """
+import os, sys
+from mge_syncbn.cli.afresh import memory_of
+
+with open(memory_of(os.getpid()), "wb") as left:
+    left.write(b"\\1" * 2**22)
+os.execv(sys.argv[1], sys.argv[1:])
+"""
+FINDING_ITS_MEMORY = """
+import os
+from mpi4py import MPI
+from mge_syncbn.cli.afresh import memory_of
+
+assert memory_of(os.getppid()) in open("/proc/self/maps").read()
+assert MPI.COMM_WORLD.allreduce(1) == 2
+"""
+
+
+def test_a_job_starts_where_a_killed_one_had_the_same_process_id():
+    pytest.importorskip("mpi4py")
+    job = [*run.gforker_command(run.find_mpiexec("gforker"), 2), sys.executable]
+    finished = subprocess.run(
+        [sys.executable, "-c", AFTER_A_KILLED_JOB, *job, "-c", FINDING_ITS_MEMORY],
+        env=os.environ | run.LOOPBACK,
+        capture_output=True,
+        text=True,
+        timeout=HANG_SECONDS,
+    )
+    assert (finished.returncode, finished.stderr) == (0, "")
 
 
 def read_environment():

@@ -79,6 +79,7 @@ def _main(folder, module, ranks, rank, *names):
             Path(folder, f"{name}.{rank}").write_text(traceback.format_exc())
         leave_job()
         gc.freeze()  # so that the next collection is quick
+    gc.unfreeze()
 
 
 if __name__ == "__main__":
