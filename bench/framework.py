@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, Protocol
 
 from mge_syncbn import subgraph
 from mge_syncbn.cli.reference import EPS, Array, Case
-from mge_syncbn.ir.types import DType, Layout
+from mge_syncbn.ir.extents import Layout
+from mge_syncbn.ir.types import DType
 from mge_syncbn.ops import Reduce
 
 FRAMEWORKS = ("megengine", "torch")

@@ -26,7 +26,8 @@ from bench.tables import COPY, OURS, Ratio, Row, Table, figure, format_table
 from bench.timing import medians, repeating
 from mge_syncbn.cli import values
 from mge_syncbn.cli.reference import EPS, KINK, TOLERANCES, Case
-from mge_syncbn.ir.types import DType, Layout
+from mge_syncbn.ir.extents import Layout
+from mge_syncbn.ir.types import DType
 
 DEVICE = "cuda"
 LAYERS = ("train", "relu", "add-relu", "silu", "group-norm", "instance-norm", "lrn")

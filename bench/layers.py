@@ -22,7 +22,8 @@ from bench.tables import COPY, LARGE_BYTES, OURS, Ratio, Row, Table
 from bench.timing import copying, medians, repeating
 from mge_syncbn.cli.reference import EPS, TOLERANCES, Case, Problem
 from mge_syncbn.cli.values import format_shape
-from mge_syncbn.ir.types import DType, Layout
+from mge_syncbn.ir.extents import Layout
+from mge_syncbn.ir.types import DType
 
 USAGES = {
     "train": Usage("forward + backward"),

@@ -18,7 +18,7 @@ from bench.tables import OURS, Ratio, Row, Table
 from bench.timing import medians, repeating
 from mge_syncbn.cli.reference import Array
 from mge_syncbn.cli.values import format_shape
-from mge_syncbn.ir.types import Layout
+from mge_syncbn.ir.extents import Layout
 
 MODELS = {"ResNet-18": models.resnet18, "MobileNetV2": models.mobilenet_v2}
 # MegEngine's CPU convolutions take half a minute a step on 8 images of 224×224.

@@ -25,7 +25,8 @@ from bench.problems import LRN, LRN_KINDS, groups_of, padding_mask
 from bench.tables import OURS
 from mge_syncbn.cli.reference import Array, Case
 from mge_syncbn.functional import sync_batch_norm
-from mge_syncbn.ir.types import DType, Layout
+from mge_syncbn.ir.extents import Layout
+from mge_syncbn.ir.types import DType
 
 VERSION = f"MegEngine {megengine.__version__.partition('+')[0]}"
 DTYPES = (DType.FLOAT32, DType.FLOAT16)

@@ -22,7 +22,8 @@ from bench.framework import (
 from bench.problems import LRN, LRN_KINDS, groups_of, padding_mask
 from bench.tables import OURS
 from mge_syncbn.cli.reference import Array, Case, in_layout
-from mge_syncbn.ir.types import DType, Layout
+from mge_syncbn.ir.extents import Layout
+from mge_syncbn.ir.types import DType
 
 VERSION = f"PyTorch {torch.__version__}"
 DTYPES = (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16, DType.FLOAT64)

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from mge_syncbn.ir.types import DType, Layout
+from mge_syncbn.ir.extents import Layout
+from mge_syncbn.ir.types import DType
 
 Shape = tuple[int, ...]
 

@@ -20,7 +20,8 @@ from bench.settings import NotApplicable, Settings, Shape, WrongResult
 from bench.tables import OURS, Ratio, Row, Table
 from bench.timing import medians, repeating
 from mge_syncbn.cli.values import format_shape
-from mge_syncbn.ir.types import DType, Layout
+from mge_syncbn.ir.extents import Layout
+from mge_syncbn.ir.types import DType
 from mge_syncbn.torch import convert_sync_batchnorm
 
 IMAGES = ((2, 3, 224, 224), (8, 3, 224, 224))

@@ -9,10 +9,11 @@ from mge_syncbn.cli.plans import format_plan, layer_operations
 from mge_syncbn.cli.reference import Case
 from mge_syncbn.dsl.instantiate import Context
 from mge_syncbn.dsl.subgraph import Subgraph
+from mge_syncbn.ir.extents import Extent
 from mge_syncbn.ir.graph import Graph, write
 from mge_syncbn.ir.nodes import read
 from mge_syncbn.ir.printer import format_graph
-from mge_syncbn.ir.types import Buffer, DType, Extent
+from mge_syncbn.ir.types import Buffer, DType
 from mge_syncbn.runtime.operation import Operation
 from mge_syncbn.stages import get_sync_bn_ops
 

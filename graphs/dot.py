@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Sequence
 from html import escape
 
+from mge_syncbn.ir.extents import Extent
 from mge_syncbn.ir.graph import Graph
 from mge_syncbn.ir.nodes import Node, loaded_buffers, walk
 from mge_syncbn.ir.ops import Kind
 from mge_syncbn.ir.printer import Listing
-from mge_syncbn.ir.types import Buffer, Extent
+from mge_syncbn.ir.types import Buffer
 from mge_syncbn.passes.fuse import Sweep, fuse
 from mge_syncbn.passes.partition import Exchange, Plan
 
@@ -106,14 +107,15 @@ def _arithmetic(name: str, roots: Sequence[Node]) -> str:
 
 def _sweep(name: str, sweep: Sweep) -> list[str]:
     listing, places = Listing(), [store.place.buffer for store in sweep.stores]
+    reads = [place.buffer for place in sweep.reads]
     for operand in sweep.operands:
         listing.name(operand)  # so that the per-channel values have the first numbers
-    lines = listing.definitions([*(node for node in sweep.nodes if node.is_full), *sweep.sums])
+    lines = listing.definitions([*sweep.body, *sweep.sums])
     heading = f"for each element: {sweep.passes} {'pass' if sweep.passes == 1 else 'passes'}"
     return [
         _block(name, heading, lines + listing.stores(sweep.stores), FILLS[Extent.FULL]),
-        *map(_tensor, sweep.reads + places),
-        *(_edge(buffer.name, name, True) for buffer in sweep.reads),
+        *map(_tensor, reads + places),
+        *(_edge(buffer.name, name, True) for buffer in reads),
         *(_edge(name, buffer.name, True) for buffer in places),
     ]
 
@@ -124,11 +126,11 @@ def plan_dot(title: str, plan: Plan) -> str:
     for index, step in enumerate(plan.steps):
         if isinstance(step, Exchange):
             spine.append(f"exchange{index}")
-            heading = f"exchange {step.message.span} float64 values"
+            heading = f"exchange {step.message.span.text(Extent.CHANNEL)} float64 values"
             statements.append(_block(spine[-1], heading, [], EXCHANGE_FILL))
             continue
         inside, outside, first = [], [], len(spine)
-        for phase in fuse(step).phases:
+        for phase in (phase for kernel in fuse(step) for phase in kernel.phases):
             roots = [*phase.sweep.operands, *(store.value for store in phase.stores)]
             if roots:
                 spine.append(f"phase{len(spine)}")

@@ -27,14 +27,16 @@ def sync_batch_norm(
     activation: str | None = None,
     activation_param: float | None = None,
     residual: Tensor | None = None,
+    mask: Tensor | None = None,
     backend: str = "auto",
 ) -> Tensor:
     """`activation(norm(inp) + residual)`, with statistics over all ranks of `group` in training.
 
     Training also updates the running statistics, in which `momentum` weighs the old value.
+    With a bool `mask`, only the positions where it is true count for the statistics.
     `backend="portable"` runs the same graphs on MegEngine's own ops.
     """
     options = Options(training, momentum, eps, eps_mode, activation, activation_param)
     return normalize(
-        inp, residual, weight, bias, running_mean, running_var, options, group, backend
+        inp, residual, weight, bias, running_mean, running_var, options, group, backend, mask=mask
     )

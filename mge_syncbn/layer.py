@@ -4,22 +4,26 @@ import json
 import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
+from mge_syncbn.activations import ACTIVATIONS
 from mge_syncbn.choices import choice
 from mge_syncbn.codegen.jit import compiling
 from mge_syncbn.dsl.instantiate import Context
 from mge_syncbn.inversion import gives_input_back
+from mge_syncbn.ir.extents import Extent
 from mge_syncbn.ir.interpreter import Array
-from mge_syncbn.ir.types import Buffer, DType, Extent
+from mge_syncbn.ir.types import Buffer, DType
 from mge_syncbn.runtime.operation import Operation, Source
-from mge_syncbn.stages import ACTIVATIONS, EPS_MODES, Centring, Variant, Weighting, layer_graph
+from mge_syncbn.stages import EPS_MODES
+from mge_syncbn.variants import BATCH_NORM, Centring, Variant, Weighting, layer_graph
 
 # The tensors of a call, in the order that front ends pass them.
 ROLES = {
     "x": Extent.FULL,
     "residual": Extent.FULL,
+    "mask": Extent.POSITION,
     "weight": Extent.CHANNEL,
     "bias": Extent.CHANNEL,
     "running_mean": Extent.CHANNEL,
@@ -51,6 +55,8 @@ class Options(NamedTuple):
     is_invertible: bool = False
     momentum_weighs_new: bool = False  # PyTorch's meaning
     num_features: int | None = None
+    norm: str = BATCH_NORM
+    groups: int = 1  # of a group norm
 
 
 class Prepared(NamedTuple):
@@ -108,6 +114,8 @@ def check_options(options: Options) -> Options:
     """The same options with one spelling each, and momentum as the weight of the new batch."""
     eps_mode, activation, stats_mode = _spellings(options)
     eps, momentum, param = _numbers(options, activation)
+    if not isinstance(options.groups, Integral) or options.groups < 1:
+        raise ValueError(f"num_groups must be a positive integer, not {options.groups!r}")
     return options._replace(
         momentum=None if options.momentum is None else momentum,
         momentum_weighs_new=True,
@@ -136,6 +144,10 @@ def _check_input(shape: tuple[int, ...], options: Options, is_synchronized: bool
         )
     if shape[1] == 0:
         raise ValueError(f"the input has no channels: its shape is {shape}")
+    if shape[1] % options.groups:
+        raise ValueError(
+            f"the input's {shape[1]} channels do not fall into {options.groups} groups"
+        )
     if is_synchronized and options.stats_mode == "" and math.prod(shape) == 0:
         raise ValueError('stats_mode="" cannot weigh an empty batch: use stats_mode="N"')
 
@@ -156,6 +168,10 @@ def check_tensors(
         if extent is Extent.FULL:
             if shape != x_shape:
                 raise ValueError(f"{role} has shape {shape}, but the input has shape {x_shape}")
+        elif extent is Extent.POSITION:
+            forms = (x_shape[0], 1, *x_shape[2:]), (x_shape[0], *x_shape[2:])
+            if shape != forms[0] and shape != forms[1]:
+                raise ValueError(f"{role} must have shape {forms[0]} or {forms[1]}, not {shape}")
         elif extent is Extent.SCALAR:
             if math.prod(shape) != 1:
                 raise ValueError(f"{role} must hold one value, but has shape {shape}")
@@ -167,11 +183,14 @@ def check_tensors(
 
 
 def _buffer(role: str, dtype: Hashable, x_dtype: Hashable) -> Buffer:
+    checked: DType | None
     try:
-        checked = DType.of(dtype)
+        checked = DType.of(dtype, may_be_mask=role == "mask")
     except TypeError:
-        checked = DType.BOOL
-    if not checked.is_float and (role != "count" or checked is DType.BOOL):
+        checked = None
+    if role == "mask" and checked is not DType.BOOL:
+        raise TypeError(f"mask must have dtype bool, not {dtype}")
+    if checked is None or not (checked.is_float or role in ("count", "mask")):
         raise TypeError(f"{role} must have a floating-point dtype, not {dtype}")
     if ROLES[role] is Extent.FULL and dtype != x_dtype:
         raise TypeError(f"{role} has dtype {dtype}, but the input has dtype {x_dtype}")
@@ -195,6 +214,7 @@ def buffers_for(dtypes: Sequence[Hashable], options: Options) -> dict[str, Buffe
 
 @lru_cache(maxsize=1024)
 def layer_operation(
+    norm: str,
     training: bool,
     lacks_momentum: bool,
     eps_mode: str,
@@ -211,8 +231,10 @@ def layer_operation(
     options = Options(training, momentum, 0, eps_mode, activation, None, stats_mode, is_invertible)
     (eps_mode, activation, stats_mode), buffers = _spellings(options), buffers_for(dtypes, options)
     x_dtype, stats_mode = buffers["x"].dtype, stats_mode if is_synchronized else None
-    centring = Centring.SAMPLE if x_dtype is DType.FLOAT64 else Centring.ZERO
+    of_float64 = Centring.MEAN if "mask" in buffers else Centring.SAMPLE
+    centring = of_float64 if x_dtype is DType.FLOAT64 else Centring.ZERO
     variant = Variant(
+        norm=norm,
         training=bool(training),
         eps_mode=eps_mode,
         activation=activation,
@@ -222,7 +244,7 @@ def layer_operation(
         is_cumulative=lacks_momentum and "momentum" not in buffers,
     )
 
-    settings = [variant.training, lacks_momentum, eps_mode, activation, stats_mode]
+    settings = [norm, variant.training, lacks_momentum, eps_mode, activation, stats_mode]
     settings += [variant.is_invertible, is_synchronized, has_float64, keeps_input]
     names = (buffers[role].dtype if role in buffers else None for role in ROLES)
     # Fusion may differ between ranks, so a label says nothing of the activation or the residual.
@@ -243,18 +265,23 @@ def layer_operation(
 
 
 def must_keep_input(
-    parameters: Sequence[Any],
+    mask: Any,
+    weight: Any,
+    bias: Any,
     values_of: Callable[[Any], Array | None],
     options: Options,
     dtype: Any,
 ) -> bool:
-    """For in-place ABN, from its weight and bias. `values_of` gives None for what is not known."""
+    """For in-place ABN. `values_of` gives None for what is not known."""
+    if mask is not None:
+        return True  # padding need not be finite
+    parameters = weight, bias
     values = [None if parameter is None else values_of(parameter) for parameter in parameters]
     if any(v is None and p is not None for v, p in zip(values, parameters, strict=True)):
         return True
-    (weight, bias), (_, activation, _) = values, _spellings(options)
+    _, activation, _ = _spellings(options)
     eps, _, param = _numbers(options, activation)
-    return not gives_input_back(weight, bias, eps, activation, param, DType.of(dtype))
+    return not gives_input_back(values[0], values[1], eps, activation, param, DType.of(dtype))
 
 
 def prepare_unchecked(
@@ -265,9 +292,12 @@ def prepare_unchecked(
     keeps_input: bool = False,
 ) -> tuple[Operation, tuple[float, ...]]:
     """For a caller that knows that the shapes and devices pass `check_tensors`."""
-    training, momentum, _, eps_mode, activation, _, stats_mode, is_invertible, _, _ = options
+    training, momentum, _, eps_mode, activation, _, stats_mode, is_invertible, _, _, norm, _ = (
+        options
+    )
     try:
         operation, activation = layer_operation(
+            norm,
             training,
             momentum is None,
             eps_mode,

@@ -5,6 +5,12 @@ from mge_syncbn.frontends.megengine.convert import (
     fusion_report,
     revert_sync_batchnorm,
 )
+from mge_syncbn.frontends.megengine.local_modules import (
+    CrossMapLRN2d,
+    GroupNorm,
+    InstanceNorm,
+    LocalResponseNorm,
+)
 from mge_syncbn.frontends.megengine.modules import (
     ABN,
     InPlaceABN,
@@ -15,8 +21,12 @@ from mge_syncbn.frontends.megengine.modules import (
 
 __all__ = [
     "ABN",
+    "CrossMapLRN2d",
+    "GroupNorm",
     "InPlaceABN",
     "InPlaceABNSync",
+    "InstanceNorm",
+    "LocalResponseNorm",
     "NaiveSyncBatchNorm",
     "SyncBatchNorm",
     "convert_sync_batchnorm",

@@ -1,8 +1,10 @@
 """The op classes that a subgraph's `f` takes, besides operator strings."""
 
 from mge_syncbn.dsl.dialect import (
+    MEMBERS,
     AllReduce,
     Broadcast,
+    ChannelWindow,
     Concat,
     Dimshuffle,
     GetVarShape,
@@ -14,8 +16,10 @@ from mge_syncbn.dsl.dialect import (
 )
 
 __all__ = [
+    "MEMBERS",
     "AllReduce",
     "Broadcast",
+    "ChannelWindow",
     "Concat",
     "Dimshuffle",
     "GetVarShape",

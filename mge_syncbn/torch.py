@@ -17,6 +17,14 @@ from mge_syncbn.frontends.torch.convert import (
 )
 from mge_syncbn.frontends.torch.join import joinable
 from mge_syncbn.frontends.torch.layer import normalize
+from mge_syncbn.frontends.torch.local_modules import (
+    CrossMapLRN2d,
+    GroupNorm,
+    InstanceNorm1d,
+    InstanceNorm2d,
+    InstanceNorm3d,
+    LocalResponseNorm,
+)
 from mge_syncbn.frontends.torch.modules import (
     ABN,
     InPlaceABN,
@@ -28,8 +36,14 @@ from mge_syncbn.layer import Options
 
 __all__ = [
     "ABN",
+    "CrossMapLRN2d",
+    "GroupNorm",
     "InPlaceABN",
     "InPlaceABNSync",
+    "InstanceNorm1d",
+    "InstanceNorm2d",
+    "InstanceNorm3d",
+    "LocalResponseNorm",
     "NaiveSyncBatchNorm",
     "SyncBatchNorm",
     "active_group",
@@ -58,14 +72,25 @@ def sync_batch_norm(
     activation: str | None = None,
     activation_param: float | None = None,
     residual: Tensor | None = None,
+    mask: Tensor | None = None,
 ) -> Tensor:
     """`activation(norm(input) + residual)`, with statistics over `process_group` in training.
 
     Training also updates the running statistics, in which `momentum` weighs the new batch.
+    With a bool `mask`, only the positions where it is true count for the statistics.
     """
     options = Options(
         training, momentum, eps, "additive", activation, activation_param, momentum_weighs_new=True
     )
     return normalize(
-        input, residual, weight, bias, running_mean, running_var, None, options, process_group
+        input,
+        residual,
+        weight,
+        bias,
+        running_mean,
+        running_var,
+        None,
+        options,
+        process_group,
+        mask=mask,
     )

@@ -13,11 +13,13 @@ import numpy as np
 from mge_syncbn.dsl.instantiate import Context
 from mge_syncbn.frontends.numpy import ArrayCall
 from mge_syncbn.frontends.subgraphs import specialise
+from mge_syncbn.ir.extents import Extent, Layout
 from mge_syncbn.ir.graph import Graph, write
 from mge_syncbn.ir.interpreter import convert, interpret
 from mge_syncbn.ir.nodes import read
-from mge_syncbn.ir.types import Buffer, DType, Extent, Layout
+from mge_syncbn.ir.types import Buffer, DType
 from mge_syncbn.layer import ROLES, Options, prepare
+from mge_syncbn.passes.fuse import fuse
 from mge_syncbn.passes.precision import assign_precision
 from mge_syncbn.runtime.cpu import default_cpu
 from tests.random_graphs import EXTENTS
@@ -83,18 +85,25 @@ class InterpretedCall(ArrayCall):
 
     def _launch(self, program, leg, reads, call):
         (segment,) = leg.segments
+        precise = assign_precision(segment)
         inputs = [decode(reads[leg.reads.index(buffer)]) for buffer in segment.inputs]
-        outputs = interpret(assign_precision(segment), inputs, self.shape, self.numbers)
+        outputs = interpret(precise, inputs, self.shape, self.numbers, groups=self.groups)
         return [encode(a, b.dtype.value) for a, b in zip(outputs, leg.writes, strict=True)]
 
 
-def operation_of(op, inputs, is_synchronized=False):
+def operation_of(op, inputs, is_synchronized=False, groups=1):
     """What a `@subgraph` compiles to for these arrays."""
-    return specialise(op.record, tuple(map(describe, inputs)), is_synchronized).operation
+    return specialise(
+        op.record, tuple(map(describe, inputs)), is_synchronized, (), groups
+    ).operation
 
 
 def segments_of(*operations):
     return [step for each in operations for step in each.steps if isinstance(step, Graph)]
+
+
+def kernels_of(*operations, layout=Layout.CHANNELS_FIRST):
+    return [fused for segment in segments_of(*operations) for fused in fuse(segment, layout)]
 
 
 def full_derivative(operation):
@@ -128,6 +137,7 @@ def run_layer(
     *,
     dy=None,
     residual=None,
+    mask=None,
     layout=Layout.CHANNELS_FIRST,
     device=None,
     group=None,
@@ -135,11 +145,13 @@ def run_layer(
     **options,
 ):
     """Like `reference.batch_norm`, on compiled kernels. What was not computed is None."""
-    tensors = {"x": x, "residual": residual, "weight": weight, "bias": bias}
+    tensors = {"x": x, "residual": residual, "mask": mask, "weight": weight, "bias": bias}
     tensors |= {"running_mean": running_mean, "running_var": running_var}
     prepared = prepare_layer(tensors, group is not None, **options)
     operation = prepared.operation
-    call = call_type(x.shape, layout, prepared.numbers, group, device or default_cpu())
+    call = call_type(
+        x.shape, layout, prepared.numbers, group, device or default_cpu(), options.get("groups", 1)
+    )
     slots = call.run(operation, [tensors[buffer.name] for buffer in operation.operands])
     names = (buffer.name.removeprefix("new_") for buffer in operation.slots)
     found = dict(zip(names, slots, strict=True))
@@ -173,8 +185,8 @@ def assert_results_close(actual, expected, tolerance):
 
 def written_graph(graph, dtype="float64"):
     """A `RandomGraph` on 3-D input as IR that no pass has touched."""
-    dtype = DType(dtype)
-    inputs = tuple(Buffer(f"in{k}", dtype, Extent(extent)) for k, extent in enumerate(EXTENTS))
+    dtype, named = DType(dtype), (Extent.SCALAR, Extent.CHANNEL, Extent.FULL)
+    inputs = tuple(Buffer(f"in{k}", dtype, named[extent]) for k, extent in enumerate(EXTENTS))
     values = graph.op.inline(Context(3, 2, graph.synchronized), *map(read, inputs))
     stores = (write(Buffer(f"out{k}", dtype, v.extent), v, True) for k, v in enumerate(values))
     return Graph(graph.op.name, inputs, tuple(stores))

@@ -82,6 +82,7 @@ def sync_batch_norm(
     *,
     dys=None,
     residuals=None,
+    masks=None,
     training=True,
     momentum=0.9,
     eps=1e-5,
@@ -113,12 +114,15 @@ def sync_batch_norm(
     )
 
     # The statistics are weighted averages: `shares` holds the weight of one element of each rank.
-    counts = np.array([x.size // channels for x in xs], np.float64)
+    masks = masks or [np.ones_like(x[:, :1]) for x in xs]
+    masks = [mask.reshape(x[:, :1].shape) for mask, x in zip(masks, xs, strict=True)]
+    counts = np.array([mask.sum() for mask in masks], np.float64)
     is_naive = stats_mode is not None and len(xs) > 1
     weights = counts
     if is_naive:
         weights = np.array([len(x) if stats_mode == "N" else 1 for x in xs]) * (counts > 0)
     shares = weights / max(weights.sum(), 1) / np.maximum(counts, 1)
+    shares = [share * mask for share, mask in zip(shares, masks, strict=True)]
 
     def total(values):
         return sum(value.sum(axes, keepdims=True) for value in values)
@@ -152,7 +156,39 @@ def sync_batch_norm(
     return results
 
 
-def batch_norm(x, *parameters, dy=None, residual=None, **options):
+def batch_norm(x, *parameters, dy=None, residual=None, mask=None, **options):
     """`sync_batch_norm` on one rank."""
-    dys, residuals = (None if value is None else [value] for value in (dy, residual))
-    return sync_batch_norm([x], *parameters, dys=dys, residuals=residuals, **options)[0]
+    dys, residuals, masks = (None if value is None else [value] for value in (dy, residual, mask))
+    return sync_batch_norm([x], *parameters, dys=dys, residuals=residuals, masks=masks, **options)[
+        0
+    ]
+
+
+def group_norm(x, groups, weight, bias, *, dy, residual=0, activation=None, eps=1e-5):
+    """With a group for each channel it is an instance norm. It has no running statistics."""
+    x, dy, residual = (np.asarray(a, np.float64) for a in (x, dy, residual))
+    weight, bias = (np.reshape(a, (-1,) + (1,) * (x.ndim - 2)) for a in (weight, bias))
+
+    def as_channels(array):
+        return array.reshape(1, len(x) * groups, math.prod(x.shape[1:]) // groups)
+
+    def total(array):
+        return array.sum((0, *range(2, x.ndim)))
+
+    if not x.size:
+        return Result(x, x, x, total(x), total(x), None, None)
+    hat = batch_norm(as_channels(x), eps=eps).y.reshape(x.shape)
+    y, slope = activate(activation, hat * weight + bias + residual)
+    dz = dy * slope
+    dx = batch_norm(as_channels(x), dy=as_channels(dz * weight), eps=eps).dx.reshape(x.shape)
+    return Result(y, dx, dz, total(dz * hat), total(dz), None, None)
+
+
+def local_response_norm(x, dy, size, k, alpha, beta):
+    """y and dx. `alpha` weighs the window's sum."""
+    x, dy = np.asarray(x, np.float64), np.asarray(dy, np.float64)
+    distance = np.subtract.outer(*[np.arange(x.shape[1])] * 2)
+    band = (distance <= size // 2) & (-distance <= (size - 1) // 2)
+    base = k + alpha * np.einsum("cd,nd...->nc...", band, x * x)
+    through_base = np.einsum("cd,nc...->nd...", band, dy * x * base ** (-beta - 1))
+    return x * base**-beta, dy * base**-beta - 2 * alpha * beta * x * through_base

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from mge_syncbn.ir.types import Layout
+from mge_syncbn.ir.extents import Layout
 from mge_syncbn.layer import ROLES, Options, check_options, prepare
 from tests.calls import InterpretedCall, prepare_layer
 

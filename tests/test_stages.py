@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
+from mge_syncbn.activations import ACTIVATIONS
 from mge_syncbn.frontends.numpy import ArrayCall
+from mge_syncbn.ir.extents import Extent, Layout
 from mge_syncbn.ir.ops import SAMPLE_POSITIONS
-from mge_syncbn.ir.types import Extent, Layout
-from mge_syncbn.passes.fuse import fuse
-from mge_syncbn.stages import ACTIVATIONS, get_sync_bn_ops
+from mge_syncbn.stages import get_sync_bn_ops
 from tests import reference
 from tests.calls import (
     TOLERANCES,
@@ -17,11 +17,11 @@ from tests.calls import (
     backward,
     decode,
     full_derivative,
+    kernels_of,
     layer_derivative,
     layer_inputs,
     prepare_layer,
     run_layer,
-    segments_of,
 )
 from tests.reference import relative_error
 from tests.thread_ranks import on_threads
@@ -150,7 +150,7 @@ def layer_operations(is_synchronized=False, has_residual=False, dtype="float32",
 
 
 def passes(*operations):
-    return sum(fuse(segment).passes for segment in segments_of(*operations))
+    return sum(kernel.passes for kernel in kernels_of(*operations))
 
 
 def full_size(buffers):

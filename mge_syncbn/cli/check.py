@@ -13,7 +13,8 @@ from mge_syncbn.cli.reference import TOLERANCES, Case, make_problem
 from mge_syncbn.cli.subjects import SUBJECTS, Subject
 from mge_syncbn.cli.values import format_shape
 from mge_syncbn.codegen import jit
-from mge_syncbn.ir.types import DType, Layout
+from mge_syncbn.ir.extents import Layout
+from mge_syncbn.ir.types import DType
 
 PACKAGES = ("numpy", "llvmlite", "megengine", "torch", "mpi4py", "mpich", "cuda-bindings")
 CASES = (

@@ -8,20 +8,20 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
+from mge_syncbn.activations import ACTIVATIONS
 from mge_syncbn.cli import values
 from mge_syncbn.cli.plans import format_plan, layer_operations, memory_passes
 from mge_syncbn.cli.reference import Case
 from mge_syncbn.codegen import jit
 from mge_syncbn.codegen.cpu.entry import generate
-from mge_syncbn.ir.graph import Graph
+from mge_syncbn.ir.extents import Layout
 from mge_syncbn.ir.printer import format_graph
-from mge_syncbn.ir.types import DType, Layout
-from mge_syncbn.passes.fuse import fuse
+from mge_syncbn.ir.types import DType
+from mge_syncbn.passes.fuse import Fused, fuse
 from mge_syncbn.runtime.cuda import ptx
 from mge_syncbn.runtime.cuda.assembly import TARGETS
 from mge_syncbn.runtime.kernel import preferred_layout
 from mge_syncbn.runtime.operation import Operation
-from mge_syncbn.stages import ACTIVATIONS
 
 HOST = "host"
 
@@ -57,11 +57,11 @@ def _target(text: str) -> str:
     return name
 
 
-def _code(segment: Graph, layout: Layout, target: str) -> dict[str, str]:
-    """A segment's code, by file suffix."""
+def _code(fused: Fused, target: str) -> dict[str, str]:
+    """A kernel's code, by file suffix."""
     if target != HOST:
-        return {"ptx": ptx(segment, layout, target)}
-    module = generate(fuse(segment), layout, jit.host())
+        return {"ptx": ptx(fused, target)}
+    module = generate(fused, jit.host())
     return {"ll": str(module), "s": jit.assembly(module, jit.host_machine())}
 
 
@@ -71,10 +71,10 @@ def _write_code(
     folder.mkdir(parents=True, exist_ok=True)
     files = {}
     for operation in operations:
-        segments = operation.plan.segments
-        for index, segment in enumerate(segments):
-            stem = f"{operation.direction}.{index}" if len(segments) > 1 else operation.direction
-            for suffix, text in _code(segment, layout, target).items():
+        kernels = [fused for segment in operation.plan.segments for fused in fuse(segment, layout)]
+        for index, fused in enumerate(kernels):
+            stem = f"{operation.direction}.{index}" if len(kernels) > 1 else operation.direction
+            for suffix, text in _code(fused, target).items():
                 files[folder / f"{stem}.{suffix}"] = text
     for path, text in files.items():
         path.write_text(text, encoding="utf-8")

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from mge_syncbn.cli.reference import BATCH_WEIGHT, EPS, Case
-from mge_syncbn.ir.types import DType, Extent
+from mge_syncbn.ir.extents import Extent
+from mge_syncbn.ir.types import DType
 from mge_syncbn.layer import ROLES, Options, Prepared, prepare
 from mge_syncbn.passes.fuse import format_fused, fuse
 from mge_syncbn.passes.partition import Exchange
@@ -33,13 +34,14 @@ def layer_operations(case: Case, ranks: int = 1) -> list[Operation]:
 
 
 def memory_passes(operations: Sequence[Operation]) -> int:
-    return sum(fuse(segment).passes for each in operations for segment in each.plan.segments)
+    segments = (segment for each in operations for segment in each.plan.segments)
+    return sum(kernel.passes for segment in segments for kernel in fuse(segment))
 
 
 def format_plan(operation: Operation) -> str:
     return "\n\n".join(
         f"exchange {step.message} -> {step.gathered}"
         if isinstance(step, Exchange)
-        else format_fused(fuse(step))
+        else "\n\n".join(map(format_fused, fuse(step)))
         for step in operation.plan.steps
     )

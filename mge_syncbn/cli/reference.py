@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mge_syncbn.ir.types import DType, Layout
+from mge_syncbn.ir.extents import Layout
+from mge_syncbn.ir.types import DType
 
 Array = NDArray[Any]
 

@@ -9,7 +9,8 @@ import numpy as np
 from mge_syncbn.cli.plans import DIFFERENTIABLE, prepare_layer
 from mge_syncbn.cli.reference import Array, Case, in_layout
 from mge_syncbn.frontends.numpy import ArrayCall, layout_of
-from mge_syncbn.ir.types import DType, Layout
+from mge_syncbn.ir.extents import Layout
+from mge_syncbn.ir.types import DType
 
 Arrays = Mapping[str, Array]
 FULL_SIZE = ("x", "residual", "dy")

@@ -5,7 +5,8 @@ from argparse import ArgumentTypeError
 from collections.abc import Mapping
 from typing import TypeVar
 
-from mge_syncbn.ir.types import MAX_NDIM, DType, Layout
+from mge_syncbn.ir.extents import MAX_NDIM, Layout
+from mge_syncbn.ir.types import DType
 
 Value = TypeVar("Value")
 

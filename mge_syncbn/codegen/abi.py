@@ -17,7 +17,7 @@ from enum import IntEnum
 from llvmlite import ir
 
 from mge_syncbn.codegen.builder import I32, PTR, Code
-from mge_syncbn.ir.types import MAX_NDIM
+from mge_syncbn.ir.extents import MAX_NDIM
 
 ENTRY = "entry"
 Entry = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 4)
@@ -25,11 +25,12 @@ Entry = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 4)
 
 class Argument(IntEnum):
     SHAPE = 0  # of the full-size values, channels second, padded with ones
-    ROWS = MAX_NDIM  # in a gathered pack: one for each rank, or one if the transport adds them
-    WORKERS = MAX_NDIM + 1  # threads, or a GPU's multiprocessors
-    TRANSPORT = MAX_NDIM + 2  # addresses for the exchanges: see comm/protocol.py
-    LABEL = MAX_NDIM + 3
-    NUMBERS = MAX_NDIM + 4  # the graph's run-time numbers, as float64
+    GROUPS = MAX_NDIM  # into which the channels fall
+    ROWS = MAX_NDIM + 1  # in a gathered pack: one for each rank, or one if the transport adds them
+    WORKERS = MAX_NDIM + 2  # threads, or a GPU's multiprocessors
+    TRANSPORT = MAX_NDIM + 3  # addresses for the exchanges: see comm/protocol.py
+    LABEL = MAX_NDIM + 4
+    NUMBERS = MAX_NDIM + 5  # the graph's run-time numbers, as float64
 
 
 class Status(IntEnum):
@@ -55,10 +56,10 @@ def pack_shape(shape: Sequence[int]) -> bytes:
 
 
 def pack_settings(
-    rows: int, workers: int, transport: int, label: int, numbers: Sequence[float]
+    groups: int, rows: int, workers: int, transport: int, label: int, numbers: Sequence[float]
 ) -> bytes:
     """The arguments after the shape."""
-    return struct.pack(f"4q{len(numbers)}d", rows, workers, transport, label, *numbers)
+    return struct.pack(f"5q{len(numbers)}d", groups, rows, workers, transport, label, *numbers)
 
 
 @functools.cache

@@ -72,6 +72,9 @@ class Value:
     def __rfloordiv__(self, other: Scalar) -> Value:
         return self.like(other) // self
 
+    def __rlshift__(self, other: Scalar) -> Value:
+        return self.like(other) << self
+
     def __neg__(self) -> Value:
         return Value(self.code, self.code.builder.fneg(self.raw)) if self.is_float else 0 - self
 
@@ -185,6 +188,13 @@ class Pointer:
         raw = self.code.builder.load(self.raw, align=align, typ=vector(self.element, lanes))
         return Value(self.code, raw)
 
+    def load_where(self, wanted: Value) -> Value:
+        """A vector. Lanes that are not `wanted` are zero, and their memory is not touched."""
+        zeros = self.code.constant(self.element, 0, wanted.lanes)
+        name = f"llvm.masked.load.v{wanted.lanes}{self.element.intrinsic_name}.p0"
+        align = self.code.constant(I32, self._bytes)
+        return self.code.call(name, zeros.raw.type, self, align, wanted, zeros)
+
     def store(self, value: Value, align: int | None = None) -> ir.Instruction:
         return self.code.builder.store(value.raw, self.raw, align or self._bytes)
 
@@ -273,6 +283,11 @@ class Code:
         for lane, scalar in enumerate(scalars):
             raw = self.builder.insert_element(raw, scalar.raw, I32(lane))
         return Value(self, raw)
+
+    def lanes_between(self, start: Value, stop: Value, lanes: int) -> Value:
+        """For each lane, whether its number is in `range(start, stop)`."""
+        first, last = ((1 << bound.at_least(0).at_most(lanes)) for bound in (start, stop))
+        return (last - first).to(ir.IntType(lanes)).bitcast(I1)
 
     def pointer(self, address: Value, element: ir.Type) -> Pointer:
         return Pointer(self, self.builder.inttoptr(address.raw, PTR), element)

@@ -2,7 +2,9 @@
 
 import math
 
-from mge_syncbn.codegen.builder import F16, F32, F64, I1, I16, I32, I64, Value
+from llvmlite import ir
+
+from mge_syncbn.codegen.builder import F16, F32, F64, I1, I8, I16, I32, I64, Value
 from mge_syncbn.ir.types import DType
 
 LLVM_TYPES = {
@@ -16,6 +18,10 @@ LLVM_TYPES = {
 }
 
 BIAS_GAP = (127 - 15) << 23  # between float32's and float16's exponents, in float32's bits
+
+
+def stored_type(dtype: DType) -> ir.Type:
+    return I8 if dtype is DType.BOOL else LLVM_TYPES[dtype]
 
 
 def _drop_bits(bits: Value, count: int) -> Value:
@@ -47,7 +53,10 @@ def _to_float16_by_arithmetic(x: Value) -> Value:
 
 def convert(value: Value, source: DType, target: DType, native_half: bool) -> Value:
     """`native_half` says whether the hardware converts float16; LLVM would call a library."""
-    if source is DType.BFLOAT16:
+    if source is DType.BOOL:
+        one = value.code.constant(F64 if target is DType.FLOAT64 else F32, 1, value.lanes)
+        value = value.select(one, 0)
+    elif source is DType.BFLOAT16:
         value = (value.to(I32, signed=False) << 16).bitcast(F32)
     elif source is DType.FLOAT16:
         value = value.bitcast(F16).to(F32) if native_half else _from_float16_by_arithmetic(value)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from mge_syncbn.codegen import elementary
-from mge_syncbn.codegen.builder import Code, Value
+from mge_syncbn.codegen.builder import I8, Code, Value
 from mge_syncbn.codegen.conversions import LLVM_TYPES, convert
 from mge_syncbn.ir.interpreter import convert as round_to
 from mge_syncbn.ir.nodes import Node, walk
@@ -22,7 +22,7 @@ def cost(nodes: Iterable[Node]) -> int:
 
 def sweep_cost(sweep: Sweep) -> int:
     """Of its work on one element."""
-    return cost(node for node in sweep.nodes if node.is_full)
+    return cost(sweep.body)
 
 
 @dataclass
@@ -45,6 +45,9 @@ class Expressions:
                 values[node] = self._emit(node).splat(self.lanes)
         return values[root]
 
+    def to_store(self, node: Node) -> Value:
+        return self(node).to(I8, signed=False) if node.dtype is DType.BOOL else self(node)
+
     def add_to(self, total: Value | None, term: Node) -> Value:
         """`total + term`, in one instruction where the term is a product."""
         if total is None:
@@ -57,7 +60,8 @@ class Expressions:
         if node.op == "const":
             return self._constant(node)
         if node.kind is not Kind.ELEMENTWISE:
-            return self.leaf(node)
+            leaf = self.leaf(node)
+            return leaf.differs(0) if leaf.element == I8 else leaf
         operands: Sequence[Value] = [self._values[arg] for arg in node.args]
         if node.op == "cast":
             return convert(operands[0], node.args[0].dtype, node.dtype, self.native_half)

@@ -1,39 +1,54 @@
-"""A call's buffers and shape as generated code sees them, and the loads and stores on them."""
+"""A call's buffers and shape as a kernel's view has them, and the loads and stores on them."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from mge_syncbn.codegen.abi import Argument
+from mge_syncbn.codegen.addressing import Addressing, Lanes, Point
 from mge_syncbn.codegen.builder import F64, I64, Code, Pointer, Value, Variable
-from mge_syncbn.codegen.conversions import LLVM_TYPES
+from mge_syncbn.codegen.conversions import LLVM_TYPES, stored_type
 from mge_syncbn.codegen.expressions import Expressions
+from mge_syncbn.codegen.windows import emit_window
+from mge_syncbn.ir.extents import Extent
 from mge_syncbn.ir.graph import Store
-from mge_syncbn.ir.nodes import Node, walk
-from mge_syncbn.ir.types import MAX_NDIM, Buffer, Extent, Layout, Place, Span
+from mge_syncbn.ir.nodes import Node, small_operands, walk
+from mge_syncbn.ir.types import Buffer, Place, Span
+from mge_syncbn.passes.views import View
+
+Leaf = Callable[[Node], Value]
 
 
 class Frame:
-    """`address(buffer)` and `argument(index)` fetch the 64-bit words of the calling convention."""
+    """`address(buffer)` and `argument(index)` fetch the 64-bit words of the calling convention.
+
+    The code at hand works on one `slab`, which the skeleton sets.
+    """
 
     def __init__(
         self,
         code: Code,
-        layout: Layout,
+        view: View,
         native_half: bool,
         address: Callable[[Buffer], Pointer],
         argument: Callable[[int], Value],
     ) -> None:
-        self.code, self.layout, self.native_half = code, layout, native_half
+        self.code, self.view, self.native_half = code, view, native_half
         self._address, self.argument = address, argument
-        self.shape = [argument(Argument.SHAPE + axis) for axis in range(MAX_NDIM)]
-        self.batch, self.channels, depth, height, width = self.shape
-        self.inner = depth * height * width
+        self.addressing = Addressing(code, argument)
+        runs = (view.slabs, view.batch, view.channels, view.inner)
+        self.slabs, self.batch, self.channels, self.inner = map(self.addressing.count, runs)
+        if view.kept not in Extent.CHANNEL:
+            # Schedules then meet only one kind of nothing to do: one slab, without channels.
+            is_empty = (self.slabs * self.channels).equals(0)
+            self.slabs = self.slabs.at_least(1) if view.slabs else self.slabs
+            self.batch, self.channels = (is_empty.select(0, n) for n in (self.batch, self.channels))
         self.size = self.batch * self.inner
+        self.has_rows, self.slab = bool(view.inner), code.index(0)
 
     @staticmethod
     def of_tables(
         code: Code,
-        layout: Layout,
+        view: View,
         native_half: bool,
         order: Sequence[Buffer],
         buffers: Pointer,
@@ -41,78 +56,122 @@ class Frame:
     ) -> "Frame":
         """For a function that gets the two arrays of an entry point."""
         pointers = {buffer: code.pointer(buffers[k], I64) for k, buffer in enumerate(order)}
-        return Frame(code, layout, native_half, pointers.__getitem__, arguments.__getitem__)
+        return Frame(code, view, native_half, pointers.__getitem__, arguments.__getitem__)
 
-    def pointer(self, buffer: Buffer) -> Pointer:
-        return self._address(buffer).of(LLVM_TYPES[buffer.dtype])
+    def pointer(self, place: Place) -> Pointer:
+        start = self._address(place.buffer).of(stored_type(place.buffer.dtype))
+        return start + self._count(place.buffer, place.offset) if place.buffer.pack else start
+
+    def _count(self, buffer: Buffer, span: Span) -> Value:
+        return self.addressing.count(buffer.extent.axes) * span.values + span.scalars
+
+    @property
+    def slab_start(self) -> Value:
+        return self.slab * (self.channels * self.size)
+
+    def point(self, sample: Value, channel: Value, position: Value) -> Point:
+        """Of the slab's element at [sample, channel, position]."""
+        view = self.view
+        runs = (view.slabs, view.batch, view.channels, view.inner)
+        return tuple(zip(runs, (self.slab, sample, channel, position), strict=True))
+
+    def lanes_from(self, offset: Value, width: int) -> Lanes:
+        """For neighbours in the slab's memory, which may run on into the next row."""
+        points: list[tuple[Value, Value, Value]] = []
+
+        def point(lane: int) -> Point:
+            if not points:
+                row = offset // self.inner
+                points.append((row // self.channels, row % self.channels, offset % self.inner))
+            while len(points) <= lane:
+                sample, channel, position = points[-1]
+                ends_row = (position + 1).equals(self.inner)
+                ends_sample = ends_row & (channel + 1).equals(self.channels)
+                channel = ends_sample.select(0, ends_row.select(channel + 1, channel))
+                position = ends_row.select(0, position + 1)
+                points.append((ends_sample.select(sample + 1, sample), channel, position))
+            return self.point(*points[lane])
+
+        return Lanes(width, point, None)
 
     def element_values(
-        self, lanes: int, operands: Mapping[Node, Value], load: Callable[[Buffer], Value]
+        self, lanes: Lanes, operands: Mapping[Node, Value], load: Callable[[Place], Value]
     ) -> Expressions:
-        """An emitter for the body of a sweep."""
-        return Expressions(
-            self.code, lanes, self.native_half, lambda node: load(node.attr.buffer), operands
-        )
-
-    def channel_values(
-        self, channel: Value, lanes: int, total: Callable[[Node], Value], rank: Value | None = None
-    ) -> Expressions:
-        """An emitter for `lanes` channels from `channel` on. `total` gives a finished sum."""
+        """An emitter for the body of a sweep. `load` serves the tensors that it visits in order."""
 
         def leaf(node: Node) -> Value:
+            is_visited = node.op == "load" and node.extent is self.view.domain
+            return load(node.attr) if is_visited else self._leaf(node, lanes, values)
+
+        values = Expressions(self.code, lanes.width, self.native_half, leaf, operands)
+        return values
+
+    def _channel_lanes(self, channel: Value, width: int) -> Lanes:
+        view = self.view
+        first = ((view.slabs, self.slab), (view.channels, channel))
+        return Lanes.in_run(first, view.channels, width)
+
+    def channel_values(self, channel: Value, width: int, total: Leaf) -> Expressions:
+        """An emitter for `width` channels from `channel` on. `total` gives a finished sum."""
+        return self._values_at(self._channel_lanes(channel, width), total)
+
+    def _values_at(self, lanes: Lanes, total: Leaf, rank: Value | None = None) -> Expressions:
+        def leaf(node: Node) -> Value:
             match node.op:
-                case "load":
-                    pointer = self._small(node.attr, node.extent, channel)
-                    if rank is not None and node.attr.buffer.gathered:
-                        pointer += rank * self._count(node.attr.buffer.span)
-                    return pointer.load(lanes if node.extent is Extent.CHANNEL else 1)
-                case "number":
-                    return self.argument(Argument.NUMBERS + node.attr).bitcast(F64)
-                case "dim":
-                    return self.shape[node.attr].to(F64)
-                case "size":
-                    return self.size.to(F64)
+                case "sum":
+                    return total(node)
                 case "sample":
-                    return self._sample(node, channel, values)
+                    return self._sample(node, lanes, values, total)
                 case "sum_ranks":
                     # Earlier totals come first: nested loops would cost ranks ** depth.
                     earlier = {n: values(n) for n in walk(node.args) if n.op == "sum_ranks"}
-                    result = Variable(self.code.constant(F64, 0, lanes))
+                    result = Variable(self.code.constant(F64, 0, lanes.width))
                     with self.code.loop(0, self.argument(Argument.ROWS)) as row:
-                        of_row = self.channel_values(channel, lanes, total, row)
+                        of_row = self._values_at(lanes, total, row)
                         result.value += replace(of_row, known=earlier)(*node.args)
                     return result.value
-                case _:
-                    return total(node)
+            return self._leaf(node, lanes, values, rank)
 
-        values = Expressions(self.code, lanes, self.native_half, leaf)
+        values = Expressions(self.code, lanes.width, self.native_half, leaf)
         return values
 
+    def _leaf(
+        self, node: Node, lanes: Lanes, values: Expressions, rank: Value | None = None
+    ) -> Value:
+        order = self.view.layout.order(node.extent)
+        match node.op:
+            case "number":
+                return self.argument(Argument.NUMBERS + node.attr).bitcast(F64)
+            case "size":
+                return self.addressing.count(node.attr.axes).to(F64)
+            case "window":
+                return emit_window(node, values, lanes, self.addressing, order, self.pointer)
+        pointer, buffer = self.pointer(node.attr), node.attr.buffer
+        if rank is not None and buffer.gathered:
+            pointer += rank * self._count(buffer, buffer.span)
+        return self.addressing.load(pointer, order, lanes)
+
     def store_small(self, stores: Iterable[Store], channel: Value, values: Expressions) -> None:
+        lanes = self._channel_lanes(channel, values.lanes)
         # An output may overwrite an input, so every value comes before the first store.
-        for store, value in [(store, values(store.value)) for store in stores]:
-            self._small(store.place, store.value.extent, channel).store(value)
+        for store, value in [(store, values.to_store(store.value)) for store in stores]:
+            self.addressing.store(self.pointer(store.place), store.value.extent.axes, lanes, value)
 
-    def _count(self, span: Span) -> Value:
-        return self.channels * span.per_channel + span.fixed
+    def _sample(self, node: Node, lanes: Lanes, values: Expressions, total: Leaf) -> Value:
+        kept, others = node.extent.axes, (Extent.FULL - node.extent).axes
+        known = {n: values(n) for n in small_operands(node.args) if n.extent in node.extent}
+        result = Variable(self.code.constant(LLVM_TYPES[node.dtype], 0, lanes.width))
+        count = self.addressing.count(others)
+        with self.code.when(count > 0):
+            position = (count.to(F64) * node.attr[1]).to(I64)
 
-    def _small(self, place: Place, extent: Extent, channel: Value) -> Pointer:
-        start = self.pointer(place.buffer) + self._count(place.offset)
-        return start + channel if extent is Extent.CHANNEL else start
+            def point(lane: int) -> Point:
+                own = lanes.point(lane)
+                if node.extent is not self.view.kept:
+                    own = ((kept, self.addressing.index(kept, own)),)
+                return (*own, (others, position))
 
-    def _sample(self, node: Node, channel: Value, values: Expressions) -> Value:
-        lanes, parts = values.lanes, walk(node.args, lambda part: not part.is_full)
-        operands = {part: values(part) for part in parts if not part.is_full}
-        result = Variable(self.code.constant(LLVM_TYPES[node.dtype], 0, lanes))
-        with self.code.when(self.size > 0):
-            position = (self.size.to(F64) * node.attr).to(I64)
-
-            def load(buffer: Buffer) -> Value:
-                if self.layout is Layout.CHANNELS_LAST:
-                    return (self.pointer(buffer) + (position * self.channels + channel)).load(lanes)
-                row = position // self.inner * self.channels + channel
-                first = self.pointer(buffer) + (row * self.inner + position % self.inner)
-                return self.code.join([first[self.inner * lane] for lane in range(lanes)])
-
-            result.value = self.element_values(lanes, operands, load)(*node.args)
+            is_in_run = node.extent is self.view.kept
+            sampled = Lanes(lanes.width, point, lanes.along if is_in_run else None)
+            result.value = replace(self._values_at(sampled, total), known=known)(*node.args)
         return result.value

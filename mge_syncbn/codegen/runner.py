@@ -30,11 +30,11 @@ class Step(NamedTuple):
 def table(steps: Iterable[Step], room: Span) -> int:
     rows = ((entry, context, len(buffers), *buffers) for entry, context, buffers in steps)
     words = (word for row in rows for word in row)
-    return resident((room.per_channel, room.fixed, *words, 0))
+    return resident((room.values, room.scalars, *words, 0))
 
 
 def exchange_step(message: Span) -> Step:
-    return Step(_exchange(), resident((message.per_channel, message.fixed)), (MESSAGE, GATHERED))
+    return Step(_exchange(), resident((message.values, message.scalars)), (MESSAGE, GATHERED))
 
 
 def _bytes_of(span: Pointer, arguments: Pointer) -> Value:

@@ -1,7 +1,7 @@
 """Cut a body into regions that each fuse, and the framework's own actions between them.
 
-This runs the bodies that are not one graph: those that rearrange tensors or reduce across channels,
-and all that follow MegEngine's broadcasting.
+This runs the bodies that are not one graph: those that rearrange tensors or use MegEngine's own
+ops, and all that follow MegEngine's broadcasting.
 """
 
 import functools
@@ -13,6 +13,7 @@ from mge_syncbn.dsl.dialect import (
     SUMS,
     AllReduce,
     Broadcast,
+    ChannelWindow,
     Cotangent,
     Elemwise,
     GetVarShape,
@@ -130,7 +131,9 @@ class Cutter:
                 if result != operands[0] and not (has_model and var.op == Broadcast()):
                     return None
                 operands = operands[:1]
-            case op if isinstance(op, Reduce | Rearrangement | Elemwise | AllReduce):
+            case op if isinstance(
+                op, Reduce | Rearrangement | Elemwise | AllReduce | ChannelWindow
+            ):
                 return None
         needed = {result, *operands} - {()}
         return None if nested(needed) is None else needed
@@ -224,7 +227,7 @@ def _alone(record: Record, op: object, count: int) -> Record:
     def body(inputs: list[Var], f: Any, c: Any) -> Any:
         return [f(op, *inputs)], [True]
 
-    follows_megengine = record.follows_megengine and not isinstance(op, AllReduce)
+    follows_megengine = record.follows_megengine and not isinstance(op, AllReduce | ChannelWindow)
     return Record(record.name, record.dtype, count, body, follows_megengine=follows_megengine)
 
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, get_args
 
-from mge_syncbn.ir.nodes import SIZE, Node, make, maximum, minimum, runtime_scalar, select
+from mge_syncbn.ir.nodes import Node, make, maximum, minimum, select, size_of
 from mge_syncbn.ir.ops import FUNCTIONS
 from mge_syncbn.ir.types import DType
 
-CHANNELS = runtime_scalar("dim", 1)
+MEMBERS = "members"  # as an axis of `Reduce`: the channels within each group
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,20 @@ class Constant:
 class Reduce:
     """`f(Reduce("sum"), x, shape)` reduces to `shape`; also "sum_sqr" and "mean".
 
-    `f(Reduce("sum", axis), x)` reduces one axis to size 1.
+    `f(Reduce("sum", axis), x)` reduces an axis, or a tuple of them, to size 1.
     `f(Reduce("product", axis=0), shape)` multiplies a shape's sizes.
     """
 
     mode: str = "sum"
-    axis: int | None = None
+    axis: Any = None
+
+
+@dataclass(frozen=True)
+class ChannelWindow:
+    """Each element's sum with those of up to `before` earlier and `after` later channels."""
+
+    before: int
+    after: int
 
 
 @dataclass(frozen=True)
@@ -121,6 +129,7 @@ CLASSES: dict[str, type] = {
     for op in (
         *get_args(Rearrangement),
         Reduce,
+        ChannelWindow,
         GetVarShape,
         TypeCvt,
         AllReduce,
@@ -134,8 +143,8 @@ SUMS = ("sum", "sum_sqr", "mean")  # the modes of Reduce that kernels compute
 
 def _floor_divide(a: Node, b: Node) -> Node:
     # MegEngine's way to count a channel's elements. Cancelling keeps it exact in float32 too.
-    if a is SIZE * CHANNELS and b is CHANNELS:
-        return SIZE
+    if a.op == b.op == "size" and b.attr in a.attr:
+        return size_of(a.attr - b.attr)
     return make("floor", a / b)
 
 

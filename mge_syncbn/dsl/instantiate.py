@@ -1,15 +1,14 @@
 """Turn a recorded body into IR, once its inputs' types are known."""
 
-import functools
-import operator
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from mge_syncbn.dsl.dialect import (
-    CHANNELS,
     ELEMENTWISE,
     AllReduce,
+    ChannelWindow,
     Constant,
     Cotangent,
     GetVarShape,
@@ -19,10 +18,9 @@ from mge_syncbn.dsl.dialect import (
     result_dtype,
 )
 from mge_syncbn.dsl.record import Record, Var, located
-from mge_syncbn.dsl.spelling import is_per_channel
+from mge_syncbn.ir.extents import Extent, joined, tensor_axes
 from mge_syncbn.ir.graph import CustomGradient
 from mge_syncbn.ir.nodes import (
-    SIZE,
     GraphError,
     Node,
     broadcast,
@@ -30,11 +28,12 @@ from mge_syncbn.ir.nodes import (
     make,
     read,
     rounded,
-    runtime_scalar,
+    size_of,
+    summed,
 )
-from mge_syncbn.ir.types import Buffer, DType, Extent
+from mge_syncbn.ir.types import Buffer, DType
 
-Shape = tuple[int | Node, ...]  # a size that varies between calls is a `dim` node
+Shape = tuple[int | Node, ...]  # a size that varies between calls is a `size` node
 
 
 class Typed(NamedTuple):
@@ -61,77 +60,96 @@ class Context:
     ndim: int
     channels: int
     is_synchronized: bool
+    groups: int = 1
 
     def shape_of(self, extent: Extent) -> Shape:
-        return {
-            Extent.SCALAR: (1,),
-            Extent.CHANNEL: (1, CHANNELS) + (1,) * (self.ndim - 2),
-            Extent.FULL: tuple(runtime_scalar("dim", axis) for axis in range(self.ndim)),
-        }[extent]
+        if extent is Extent.SCALAR:
+            return (1,)
+        return tuple(size_of(axis & extent) if axis & extent else 1 for axis in self.axes)
 
-    def all_reduce(self, value: Node) -> Node:
-        total = make("all_reduce", value)
-        return total if self.is_synchronized else value
+    @property
+    def axes(self) -> tuple[Extent, ...]:
+        return tensor_axes(self.ndim)
+
+    def all_reduce(self, value: Node, key: int) -> Node:
+        """Ranks may simplify their graphs differently, so `key` orders their messages."""
+        if value.extent not in (Extent.SCALAR, Extent.CHANNEL):
+            raise GraphError(f"AllReduce takes a scalar or per-channel value, not {value.extent!s}")
+        return make("all_reduce", value, attr=(key,)) if self.is_synchronized else value
 
 
 def _leading_dtype(operands: Sequence[Typed]) -> DType:
-    """Floats beat integers, tensors beat constants, larger extents beat smaller; then width."""
+    """Floats beat integers, tensors beat constants, more axes beat fewer; then width."""
 
-    def rank(operand: Typed) -> tuple[bool, bool, Extent, int]:
-        node = operand.node
-        return operand.dtype.is_float, node.op != "const", node.extent, operand.dtype.bytes
+    def rank(operand: Typed) -> tuple[bool, bool, int, int]:
+        node, dtype = operand.node, operand.dtype
+        return dtype.is_float, node.op != "const", len(node.extent.axes), dtype.bytes
 
     return max(operands, key=rank).dtype
 
 
-def _product(shape: Typed, context: Context) -> Typed:
+def _product(shape: Typed) -> Typed:
     if isinstance(shape.value, Node):
         if shape.value.extent is not Extent.SCALAR:
             raise GraphError("Reduce with mode product takes a shape, not a tensor")
         return shape
-    if shape.value == context.shape_of(Extent.FULL):
-        return Typed(SIZE * CHANNELS, shape.dtype)
-    factors = [_size_node(size) for size in shape.value if size != 1] or [const(1)]
-    return Typed(functools.reduce(operator.mul, factors), shape.dtype)
+    varying = size_of(joined(size.attr for size in shape.value if isinstance(size, Node)))
+    fixed = math.prod(size for size in shape.value if isinstance(size, int))
+    return Typed(varying if fixed == 1 else varying * fixed, shape.dtype)
+
+
+def _axis_extent(op: Reduce, axis: int | str, context: Context) -> Extent:
+    if isinstance(axis, str):
+        return Extent.MEMBER
+    if not -context.ndim <= axis < context.ndim:
+        raise GraphError(f"{op} is out of range for {context.ndim}-D input")
+    return context.axes[axis]
+
+
+def _target_extent(operand: Typed, context: Context) -> Extent:
+    target = operand.value
+    if target is const(1) and not operand.dtype.is_float:
+        return Extent.SCALAR
+    if isinstance(target, Node):
+        raise GraphError("Reduce needs a shape as its second operand")
+    if target == (1,):  # a one-channel layer's parameter looks like a scalar
+        return Extent.CHANNEL if context.channels == 1 else Extent.SCALAR
+    if len(target) != context.ndim:
+        raise GraphError(f"Reduce needs a shape of {context.ndim} axes, like its input")
+    pairs = zip(target, context.axes, strict=True)
+    return joined(n.attr if isinstance(n, Node) else axis for n, axis in pairs if n != 1)
 
 
 def _reduce(op: Reduce, operands: Sequence[Typed], context: Context) -> Typed:
     if op.mode == "product":
-        return _product(operands[0], context)
-    value, expected = operands[0].node, context.shape_of(Extent.CHANNEL)
-    if op.axis == 0 and context.ndim != 2:
-        raise GraphError(f"{op} does not give a per-channel shape for {context.ndim}-D input")
-    # A one-channel layer's parameter of shape (1,) looks like a scalar.
-    accepted = (expected, (1,)) if context.channels == 1 else (expected,)
-    if op.axis is None and (target := operands[1].value) not in accepted:
-        if isinstance(target, Node):
-            raise GraphError("Reduce needs a shape as its second operand")
-        if target == context.shape_of(Extent.FULL):
-            raise GraphError("Reduce needs a per-channel shape, not the full shape")
-        sizes = tuple(context.channels if size is CHANNELS else size for size in target)
-        if not is_per_channel(sizes):
-            raise GraphError(f"Reduce needs a per-channel shape such as (1, C, 1, 1), not {sizes}")
-        raise GraphError(
-            f"Reduce to {sizes} does not fit {context.ndim}-D input "
-            f"with {context.channels} channels"
-        )
-    if not value.is_full:
-        result = broadcast(value * value if op.mode == "sum_sqr" else value, Extent.CHANNEL)
+        return _product(operands[0])
+    value = operands[0].node
+    if op.axis is not None:
+        axes = op.axis if isinstance(op.axis, tuple) else (op.axis,)
+        kept = value.extent - joined(_axis_extent(op, axis, context) for axis in axes)
     else:
-        result = make("sum", value) / SIZE if op.mode == "mean" else make(op.mode, value)
-    return Typed(result, operands[0].dtype)
+        kept = _target_extent(operands[1], context) if operands[1:] else Extent.SCALAR
+    total = summed(value, kept, "sum" if op.mode == "mean" else op.mode)
+    dtype = operands[0].dtype
+    if op.mode == "mean":
+        total, dtype = total / size_of(value.extent - kept), result_dtype("/", 2, dtype)
+    return Typed(broadcast(total, kept), dtype)
 
 
-def _apply(op: object, operands: Sequence[Typed], context: Context) -> Typed:
+def _apply(op: object, operands: Sequence[Typed], context: Context, key: int) -> Typed:
     match op:
         case Constant(tuple(sizes), dtype):
             # Naming the channel count keeps it out of the graph, so all widths share the code.
-            channels = CHANNELS if sizes[1] == context.channels else sizes[1]
-            return Typed((sizes[0], channels, *sizes[2:]), dtype)
+            named: dict[int, int | Node] = {context.groups: size_of(Extent.GROUP), 1: 1}
+            named[context.channels] = size_of(Extent.CHANNEL)
+            return Typed((sizes[0], named.get(sizes[1], sizes[1]), *sizes[2:]), dtype)
         case Constant(float(number), dtype):
             return Typed(const(number), dtype)
         case Reduce():
             return _reduce(op, operands, context)
+        case ChannelWindow(before, after):
+            term = broadcast(operands[0].node, Extent.FULL)
+            return Typed(make("window", term, attr=(before, after)), operands[0].dtype)
         case GetVarShape(axis):
             value = operands[0].value
             shape = context.shape_of(value.extent) if isinstance(value, Node) else (len(value),)
@@ -142,7 +160,7 @@ def _apply(op: object, operands: Sequence[Typed], context: Context) -> Typed:
             value = operands[0].value
             return Typed(rounded(value, dtype) if isinstance(value, Node) else value, dtype)
         case AllReduce():
-            return Typed(context.all_reduce(operands[0].node), operands[0].dtype)
+            return Typed(context.all_reduce(operands[0].node, key), operands[0].dtype)
     result = ELEMENTWISE[op, len(operands)](*(operand.node for operand in operands))
     dtype = result_dtype(op, len(operands), _leading_dtype(operands))
     # The cast lets a later pass compute with all of an int64's digits.
@@ -174,14 +192,14 @@ def _with_custom_gradient(
 
 def instantiate(record: Record, inputs: Sequence[Typed], context: Context) -> list[Typed]:
     values: dict[Var, Typed] = {}
-    for var in record.values:
+    for key, var in enumerate(record.values):
         with located(record.name, var.line):
             if isinstance(var.op, Input):
                 values[var] = inputs[var.op.index]
             elif isinstance(var.op, Cotangent):
                 values[var] = _stand_in(var.op.index, values[record.outputs[var.op.index]])
             else:
-                values[var] = _apply(var.op, [values[arg] for arg in var.args], context)
+                values[var] = _apply(var.op, [values[arg] for arg in var.args], context, key)
     outputs = [values[output] for output in record.outputs]
     if record.gradients is None:
         return outputs

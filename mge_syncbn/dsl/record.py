@@ -10,12 +10,11 @@ from numbers import Integral, Real
 from typing import Any
 
 from mge_syncbn.dsl import text as texts
-from mge_syncbn.dsl.dialect import SUMS, Constant, Cotangent, Elemwise, Input, Rearrangement, Reduce
+from mge_syncbn.dsl.dialect import SUMS, Cotangent, Elemwise, Input, Rearrangement, Reduce
 from mge_syncbn.dsl.spelling import (
     checked_constant,
     checked_operator,
     from_megengine,
-    is_per_channel,
 )
 from mge_syncbn.ir.nodes import GraphError
 from mge_syncbn.ir.types import DType
@@ -121,13 +120,8 @@ class Recorder:
 
 
 def _suits_one_graph(var: Var) -> bool:
-    match var.op, var.args:
-        case Reduce(mode, None), (_, Var(op=Constant(target))):
-            return mode in SUMS and isinstance(target, tuple) and is_per_channel(target)
-        case Reduce(mode, None), args:
-            return mode in SUMS and len(args) == 2
-        case Reduce(mode, axis), _:
-            return mode in (*SUMS, "product") and axis == 0
+    if isinstance(var.op, Reduce):
+        return var.op.mode in SUMS or var.op == Reduce("product", 0)
     return not isinstance(var.op, Rearrangement | Elemwise)
 
 

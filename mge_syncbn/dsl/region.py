@@ -16,7 +16,8 @@ from mge_syncbn.dsl.dialect import (
 )
 from mge_syncbn.dsl.record import Record, Var
 from mge_syncbn.dsl.shapes import Known, Sizes
-from mge_syncbn.ir.types import MAX_NDIM, DType
+from mge_syncbn.ir.extents import MAX_NDIM
+from mge_syncbn.ir.types import DType
 
 # The results of these jump, so MegEngine's depend on how their operands were rounded.
 JUMPING = {"floor", "ceil", "//", "lt", "leq", "eq"}

@@ -8,8 +8,10 @@ import numpy as np
 
 from mge_syncbn.dsl.dialect import (
     ELEMENTWISE,
+    MEMBERS,
     AllReduce,
     Broadcast,
+    ChannelWindow,
     Concat,
     Constant,
     Dimshuffle,
@@ -119,7 +121,8 @@ def _rearranged(op: Rearrangement, operands: Sequence[Known]) -> Known:
 def _reduced(op: Reduce, x: Known, target: Known | None = None) -> Known:
     if op.axis is not None:
         sizes = list(x.shape or (1,))
-        sizes[op.axis] = 1
+        for axis in op.axis if isinstance(op.axis, tuple) else (op.axis,):
+            sizes[1 if axis == MEMBERS else axis] = 1  # a body that is cut has one group
     shape = tuple(sizes) if op.axis is not None else target.sizes if target else (1,)
     if np.broadcast_shapes(shape, x.shape or (1,)) != (x.shape or (1,)):
         raise GraphError(f"a value of shape {x.shape} cannot be reduced to {shape}")
@@ -154,7 +157,7 @@ def infer(op: object, operands: Sequence[Known]) -> Known:
         case TypeCvt(dtype):
             shape, _, array = operands[0]
             return Known(shape, dtype) if array is None else Known.of(array, dtype)
-        case AllReduce():
+        case AllReduce() | ChannelWindow():
             return operands[0]._replace(array=None)
         case Reduce():
             return _reduced(op, *operands)

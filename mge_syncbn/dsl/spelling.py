@@ -1,6 +1,5 @@
 """Check what a body hands to `f` and `c`, and give each op and constant its one spelling."""
 
-from collections.abc import Sequence
 from dataclasses import fields
 from numbers import Integral
 from typing import Any
@@ -10,9 +9,11 @@ import numpy as np
 from mge_syncbn.dsl.dialect import (
     CLASSES,
     ELEMENTWISE,
+    MEMBERS,
     SUMS,
     AllReduce,
     Broadcast,
+    ChannelWindow,
     Concat,
     Constant,
     Dimshuffle,
@@ -26,7 +27,7 @@ from mge_syncbn.dsl.dialect import (
     WhereGreater,
 )
 from mge_syncbn.ir.nodes import GraphError
-from mge_syncbn.ir.types import MAX_NDIM, DType
+from mge_syncbn.ir.types import DType
 
 MEGENGINE_NDIM = 7  # its ops have an axis from here up to say that they have none
 
@@ -43,10 +44,6 @@ SYNONYMS: dict[str, object] = {
     "[?:]": Subtensor(((0, True, False, False, False),)),
     "[:?]": Subtensor(((0, False, True, False, False),)),
 }
-
-
-def is_per_channel(shape: Sequence[object]) -> bool:
-    return 2 <= len(shape) <= MAX_NDIM and all(size == 1 for size in (shape[0], *shape[2:]))
 
 
 def _member(value: object) -> str:
@@ -88,8 +85,14 @@ def _checked_reduce(op: Reduce, count: int) -> Reduce:
     if mode not in (*SUMS, "product", "max", "min"):
         raise GraphError(f"{op} is not supported: the modes are {', '.join(SUMS)} and product")
     match op.axis, count:
-        case (None, 1 | 2) | (int(), 1):
-            return Reduce(mode, None if op.axis is None else int(op.axis))
+        case None, 1 | 2:
+            return Reduce(mode)
+        case Integral(), 1:
+            return Reduce(mode, int(op.axis))
+        case [_, *_] as axes, 1 if mode in SUMS and _is_integers([a for a in axes if a != MEMBERS]):
+            return Reduce(mode, tuple(a if a == MEMBERS else int(a) for a in axes))
+        case str(), 1 if op.axis == MEMBERS and mode in SUMS:
+            return Reduce(mode, (MEMBERS,))
     raise GraphError(f"{op} with {count} operands is not supported: {Reduce.__doc__}")
 
 
@@ -104,6 +107,12 @@ def checked_operator(op: object, count: int) -> object:
             return checked_operator(mode, count) if is_ours else spelled
         case Reduce() as reduce, _:
             return _checked_reduce(reduce, count)
+        case ChannelWindow(before, after), 1:
+            if not _is_integers([before, after]) or not all(
+                0 <= n < 2**31 for n in (before, after)
+            ):
+                raise GraphError(f"{op} needs two counts of channels, which are not negative")
+            return ChannelWindow(int(before), int(after))
         case TypeCvt(dtype), 1:
             return TypeCvt(DType.of(dtype))
         case GetVarShape(int() | None) | AllReduce() | RemoveAxis(int()), 1:

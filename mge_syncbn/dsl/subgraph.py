@@ -20,12 +20,15 @@ class Subgraph:
     def __repr__(self) -> str:
         return f"<subgraph {self.name!r} of {self.record.nr_inputs} inputs>"
 
-    def __call__(self, *inputs: Any, group: Any = None, backend: str = "auto") -> Sequence[Any]:
+    def __call__(
+        self, *inputs: Any, group: Any = None, backend: str = "auto", channel_groups: int = 1
+    ) -> Sequence[Any]:
         """Run on MegEngine tensors, PyTorch tensors or NumPy arrays; scalars may be numbers.
 
         `group` is the set of ranks that `AllReduce` spans: by default, all of them.
+        `channel_groups` lets the channel axis of a shape have one value for each of so many groups.
         """
-        outputs = Subgraph.runner(self.record, inputs, group, backend)
+        outputs = Subgraph.runner(self.record, inputs, group, backend, channel_groups)
         # MegEngine's is a list then, which `GradManager.backward` takes where it refuses a tuple.
         is_list = self.record.follows_megengine and self.record.gradients is not None
         return list(outputs) if is_list else outputs

@@ -28,7 +28,9 @@ def _regions(framework: str) -> Any:
     return regions
 
 
-def call(record: Record, inputs: Sequence[Any], group: Any, backend: str) -> tuple[Any, ...]:
+def call(
+    record: Record, inputs: Sequence[Any], group: Any, backend: str, groups: int = 1
+) -> tuple[Any, ...]:
     """Hand the call to its tensors' front end, which is imported only now."""
     if len(inputs) != record.nr_inputs:
         raise TypeError(f"{record.name} takes {record.nr_inputs} inputs, not {len(inputs)}")
@@ -43,7 +45,11 @@ def call(record: Record, inputs: Sequence[Any], group: Any, backend: str) -> tup
     backend = choice(
         "backend", backend, ("auto", "portable") if framework == "megengine" else ("auto",)
     )
+    if type(groups) is not int or groups < 1:
+        raise ValueError(f"channel_groups must be a positive int, not {groups!r}")
     if not record.is_one_graph:
+        if groups > 1:
+            raise ValueError(f"{record.name} is cut into regions, so it takes no channel_groups")
         return _regions(framework).run_regions(
             record, inputs, lambda region, operands: call(region, operands, group, backend)
         )
@@ -51,11 +57,11 @@ def call(record: Record, inputs: Sequence[Any], group: Any, backend: str) -> tup
     if framework == "megengine":
         from mge_syncbn.frontends.megengine import subgraphs as on_megengine
 
-        return on_megengine.call_subgraph(record, inputs, group, backend)
+        return on_megengine.call_subgraph(record, inputs, group, backend, groups)
     if framework == "torch":
         from mge_syncbn.frontends.torch import subgraphs as on_torch
 
-        return on_torch.call_subgraph(record, inputs, group)
+        return on_torch.call_subgraph(record, inputs, group, groups)
     from mge_syncbn.frontends import numpy as on_numpy
 
-    return on_numpy.call_subgraph(record, inputs, group)
+    return on_numpy.call_subgraph(record, inputs, group, groups)

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from mge_syncbn.dsl.record import Record
 from mge_syncbn.frontends.subgraphs import subgraph_operation
-from mge_syncbn.ir.types import DType, Extent
+from mge_syncbn.ir.extents import Extent
+from mge_syncbn.ir.types import DType
 from mge_syncbn.layer import layer_operation
 from mge_syncbn.runtime.operation import Operation
 
@@ -18,10 +19,12 @@ def operation_from(recipe: str, path: Sequence[Sequence[Sequence[bool]]]) -> Ope
     match json.loads(recipe):
         case ["layer", *arguments]:
             operation, _ = layer_operation(*arguments)
-        case ["subgraph", text, ndim, channels, is_synchronized, *inputs]:
+        case ["subgraph", text, ndim, channels, groups, is_synchronized, *inputs]:
             types = (each and (DType(each[0]), Extent(each[1])) for each in inputs)
             record = parse_record(text)
-            operation, _ = subgraph_operation(record, ndim, channels, is_synchronized, (), *types)
+            operation, _ = subgraph_operation(
+                record, ndim, channels, groups, is_synchronized, (), *types
+            )
         case _:
             operation = None
     for wanted, given in path:

@@ -11,9 +11,10 @@ from mge_syncbn.dsl.classify import classify, full_shape
 from mge_syncbn.dsl.dialect import AllReduce
 from mge_syncbn.dsl.instantiate import Context, Shape, Typed, instantiate
 from mge_syncbn.dsl.record import Record, located
+from mge_syncbn.ir.extents import Extent
 from mge_syncbn.ir.graph import Graph, write
-from mge_syncbn.ir.nodes import Node, read, runtime_scalar
-from mge_syncbn.ir.types import Buffer, DType, Extent
+from mge_syncbn.ir.nodes import Node, number, read
+from mge_syncbn.ir.types import Buffer, DType
 from mge_syncbn.layer import Description
 from mge_syncbn.runtime.operation import Operation, Source
 
@@ -51,8 +52,13 @@ def communicates(record: Record) -> bool:
     return any(isinstance(var.op, AllReduce) for var in record.values)
 
 
-def _sizes(shape: Shape, full: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(full[size.attr] if isinstance(size, Node) else size for size in shape)
+def _sizes(shape: Shape, full: tuple[int, ...], groups: int) -> tuple[int, ...]:
+    return tuple(n.attr.count(full, groups) if isinstance(n, Node) else n for n in shape)
+
+
+def _typed(buffer: Buffer) -> Typed:
+    """A mask counts as 0 and 1."""
+    return Typed(read(buffer), DType.INT32 if buffer.dtype is DType.BOOL else buffer.dtype)
 
 
 _Outputs = tuple[tuple[Shape, DType | None], ...]
@@ -67,19 +73,17 @@ def subgraph_operation(
     record: Record,
     ndim: int,
     channels: int,
+    groups: int,
     is_synchronized: bool,
     absent_dtypes: tuple[DType, ...],
     *types: tuple[DType, Extent] | None,
 ) -> tuple[Operation | None, _Outputs]:
     """`types` has None for a number. Outputs of a dtype that a framework lacks become float32."""
     with compiling:
-        context = Context(ndim, channels, is_synchronized)
+        context = Context(ndim, channels, is_synchronized, groups)
         buffers = {k: Buffer(f"in{k}", *each) for k, each in enumerate(types) if each}
-        numbers = (Typed(runtime_scalar("number", k), record.dtype) for k in range(len(types)))
-        typed = [
-            Typed(read(buffers[k]), buffers[k].dtype) if k in buffers else next(numbers)
-            for k in range(len(types))
-        ]
+        numbers = (Typed(number(k), record.dtype) for k in range(len(types)))
+        typed = [_typed(buffers[k]) if k in buffers else next(numbers) for k in range(len(types))]
         stores = []
         outputs: list[tuple[Shape, DType | None]] = []
         for index, (value, dtype) in enumerate(instantiate(record, typed, context)):
@@ -95,31 +99,40 @@ def subgraph_operation(
         if not stores:
             return None, tuple(outputs)
         graph = Graph(record.name, tuple(buffers.values()), tuple(stores))
-        recipe = ["subgraph", record.text, ndim, channels, is_synchronized, *types]
+        named = (each and (each[0], each[1].value) for each in types)
+        recipe = ["subgraph", record.text, ndim, channels, groups, is_synchronized, *named]
         subject = ", ".join([record.name, *dict.fromkeys(b.dtype for b in buffers.values())])
         source = Source(json.dumps(recipe), subject, detail=record.text)
         with located(record.name, record.line):
             return _shared_operation(graph, source), tuple(outputs)
 
 
-def specialise(
+def specialise_anew(
     record: Record,
     inputs: Sequence[Description | None],
     is_synchronized: bool,
     absent_dtypes: tuple[DType, ...] = (),
+    groups: int = 1,
 ) -> Specialised:
     """`inputs` has None for a number."""
     tensors = {index: tensor for index, tensor in enumerate(inputs) if tensor is not None}
     if len(devices := dict.fromkeys(device for _, _, device in tensors.values())) > 1:
         raise ValueError(f"{record.name}: inputs are on several devices: {list(devices)}")
     shapes = {index: tuple(shape) for index, (shape, _, _) in tensors.items()}
-    dtypes = {index: DType.of(dtype) for index, (_, dtype, _) in tensors.items()}
+    dtypes = {index: DType.of(dtype, may_be_mask=True) for index, (_, dtype, _) in tensors.items()}
     full = full_shape(record, shapes)
-    extents = classify(record, shapes, dtypes, full)
+    extents = classify(record, shapes, dtypes, full, groups)
     types = ((dtypes[k], extents[k]) if k in tensors else None for k in range(len(inputs)))
     operation, outputs = subgraph_operation(
-        record, len(full), int(full[1]), is_synchronized, absent_dtypes, *types
+        record, len(full), int(full[1]), groups, is_synchronized, absent_dtypes, *types
     )
     first_axis = -1 if all(len(shape) <= 1 for shape in shapes.values()) else 0
-    sized = ((_sizes(shape, full)[0 if dtype else first_axis :], dtype) for shape, dtype in outputs)
+    sized = (
+        (_sizes(shape, full, groups)[0 if dtype else first_axis :], dtype)
+        for shape, dtype in outputs
+    )
     return Specialised(operation, full, tuple(sized))
+
+
+# Reading the shapes takes longer than a small call's kernels. Symbolic sizes cannot be keys.
+specialise = lru_cache(maxsize=256)(specialise_anew)

@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from mge_syncbn.ir.nodes import GraphError, Node, broadcast, cast, walk
-from mge_syncbn.ir.types import Buffer, Place
+from mge_syncbn.ir.extents import Extent, joined
+from mge_syncbn.ir.nodes import (
+    GraphError,
+    Node,
+    broadcast,
+    cast,
+    load,
+    loaded_buffers,
+    substitute,
+    walk,
+)
+from mge_syncbn.ir.types import Buffer, Place, Span
 
 # Values of a graph, each with an expression that gets it back from the graph's outputs.
 Recovery = tuple[tuple[Node, Node], ...]
@@ -31,10 +41,40 @@ class Store:
     value: Node
     has_gradient: bool = False
 
+    @property
+    def loaded(self) -> Node:
+        """The value, read back."""
+        return load(self.place, self.value.extent)
+
 
 def write(buffer: Buffer, value: Node, has_gradient: bool = False) -> Store:
     """Store `value` in a tensor, at that tensor's extent and dtype."""
     return Store(Place(buffer), cast(broadcast(value, buffer.extent), buffer.dtype), has_gradient)
+
+
+def pack(name: str, values: Sequence[Node]) -> list[Store]:
+    """Lay `values` end to end. They have one dtype, and one extent besides that of scalars."""
+    offsets = [Span()]
+    for value in values:
+        offsets.append(offsets[-1] + Span.of(value.extent))
+    buffer = Buffer(name, values[0].dtype, joined(v.extent for v in values), pack=offsets[-1])
+    return [Store(Place(buffer, at), value) for at, value in zip(offsets, values, strict=False)]
+
+
+def stored_together(name: str, values: Iterable[Node]) -> list[Store]:
+    """In as few buffers as can hold them. A full-size value gets one of its own."""
+    kinds: dict[object, list[Node]] = {}
+    for value in values:
+        kind = value if value.is_full else (value.extent or Extent.CHANNEL, value.dtype)
+        kinds.setdefault(kind, []).append(value)
+    stores = []
+    for index, alike in enumerate(kinds.values()):
+        own, first = f"{name}_{index}" if index else name, alike[0]
+        if first.is_full:
+            stores.append(write(Buffer(own, first.dtype, first.extent), first))
+        else:
+            stores += pack(own, alike)
+    return stores
 
 
 @dataclass(frozen=True)
@@ -65,6 +105,15 @@ class Graph:
         return replace(self, stores=tuple(stores))
 
 
+def graph_of(name: str, stores: Sequence[Store], available: Mapping[Node, Node]) -> Graph:
+    """A part of a larger graph. It takes the `available` values from earlier parts."""
+    values = substitute((store.value for store in stores), available)
+    written = {store.place.buffer for store in stores}
+    inputs = tuple(buffer for buffer in loaded_buffers(values) if buffer not in written)
+    placed = (Store(store.place, value) for store, value in zip(stores, values, strict=True))
+    return Graph(name, inputs, tuple(placed))
+
+
 def verify(graph: Graph) -> None:
     """Check what the typing rules of single nodes cannot see."""
     buffers = graph.inputs + graph.outputs
@@ -84,6 +133,6 @@ def verify(graph: Graph) -> None:
             seen.add(node)
         if value.is_full:
             readable.add(buffer)
-        fits = not value.is_full if buffer.pack else value.extent is buffer.extent
+        fits = value.extent is buffer.extent or (buffer.pack and not value.extent)
         if not fits or value.dtype is not buffer.dtype:
             raise GraphError(f"{graph.name}: {value} cannot be stored in {buffer}")

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from mge_syncbn.ir.extents import AXES, Extent, axis_sizes
 from mge_syncbn.ir.graph import Graph
 from mge_syncbn.ir.nodes import Node
 from mge_syncbn.ir.ops import OPS
-from mge_syncbn.ir.types import Buffer, DType, Extent, Place
+from mge_syncbn.ir.types import Buffer, DType, Place
 
 Array = NDArray[Any]
 
@@ -44,58 +45,82 @@ def apply_elementwise(node: Node, operands: Sequence[Array]) -> Array:
         return convert(meaning(*operands), node.dtype)
 
 
+def reduced_axes(node: Node) -> tuple[int, ...]:
+    """Those of `AXES` that its operand has, and it has not."""
+    return tuple(map(AXES.index, (node.args[0].extent - node.extent).axes))
+
+
+def _window(value: Array, before: int, after: int) -> Array:
+    batch, groups, members, *space = value.shape
+    channels = value.reshape(batch, groups * members, *space)
+    total = channels.copy()
+    for shift in range(1, min(before + 1, groups * members)):
+        total[:, shift:] += channels[:, :-shift]
+    for shift in range(1, min(after + 1, groups * members)):
+        total[:, :-shift] += channels[:, shift:]
+    return total.reshape(value.shape)
+
+
+def _sample(value: Array, axes: Sequence[int], position: float) -> Array:
+    count = math.prod(sizes := [value.shape[axis] for axis in axes])
+    if count:
+        for axis, index in zip(axes, np.unravel_index(int(position * count), sizes), strict=True):
+            value = value.take([index], axis)
+    return value.sum(tuple(axes), keepdims=True)
+
+
 def interpret(
     graph: Graph,
     inputs: Sequence[Array],
     shape: Sequence[int],
     numbers: Sequence[float] = (),
     all_reduce: Callable[[Array], Array] = lambda value: value,
+    groups: int = 1,
 ) -> list[Array]:
-    """Run `graph`, whose full-size values have `shape`. Other outputs come back flat."""
-    channels, shape = shape[1], tuple(shape)
-    reduced_axes = (0, *range(2, len(shape)))
-    size = math.prod(shape[axis] for axis in reduced_axes)
-    shapes = {
-        Extent.SCALAR: (1,) * len(shape),
-        Extent.CHANNEL: (1, channels) + (1,) * (len(shape) - 2),
-        Extent.FULL: shape,
-    }
+    """Run `graph`, whose full-size values have `shape`. Other outputs come back flat.
+
+    Meanwhile every value has all of `AXES`. A gathered one has the ranks in place of the samples.
+    """
+    sizes = axis_sizes(shape, groups)
     memory: dict[Buffer, Array] = dict(zip(graph.inputs, inputs, strict=True))
     stored = {store.place.buffer: store.value for store in graph.stores}
     values: dict[Node, Array] = {}
 
-    def window(place: Place, extent: Extent) -> Array:
-        rows = np.reshape(memory[place.buffer], (-1, place.buffer.span.count(channels)))
-        start = place.offset.count(channels)
-        return rows[:, start : start + shapes[extent][1]]
+    def stretch(place: Place, extent: Extent) -> Array:
+        buffer = place.buffer
+        rows = np.reshape(
+            memory[buffer], (-1 if buffer.gathered else 1, buffer.count(shape, groups))
+        )
+        start = place.offset.count(buffer.extent.count(shape, groups))
+        return rows[:, start : start + extent.count(shape, groups)]
 
     def evaluate(node: Node, *operands: Array) -> Any:
+        own = node.extent.shape(sizes)
         match node.op:
-            case "load" if node.is_full:
-                buffer = node.attr.buffer
-                return memory[buffer] if buffer in memory else values[stored[buffer]]
+            case "load" if node.attr.buffer not in memory:
+                return values[stored[node.attr.buffer]]
             case "load":
-                return window(node.attr, node.extent).reshape((-1, *shapes[node.extent][1:]))
+                rows = stretch(node.attr, node.extent)
+                return rows.reshape(len(rows) * own[0], *own[1:])
             case "const":
                 return node.attr
             case "number":
                 return numbers[node.attr]
-            case "dim":
-                return shape[node.attr]
             case "size":
-                return size
+                return node.attr.count(shape, groups)
             case "broadcast":
-                return np.broadcast_to(operands[0], shapes[node.extent])
-            case "sum" | "sum_sqr":
+                return np.broadcast_to(operands[0], np.broadcast_shapes(operands[0].shape, own))
+            case "sum" | "sum_in_runs" | "sum_sqr":
                 terms = operands[0].astype(np.float64) ** (2 if node.op == "sum_sqr" else 1)
-                return terms.sum(reduced_axes, keepdims=True)
+                return terms.sum(reduced_axes(node), keepdims=True)
             case "sample":
-                rows = np.moveaxis(operands[0], 1, 0).reshape(channels, size)
-                column = rows[:, int(node.attr * size)] if size else np.zeros(channels)
-                return column.reshape(shapes[Extent.CHANNEL])
+                return _sample(operands[0], reduced_axes(node), node.attr[1])
             case "typical":
-                mean = operands[0].sum(reduced_axes, keepdims=True) / size
+                total = operands[0].sum(reduced_axes(node), keepdims=True)
+                mean = total / (Extent.FULL - node.extent).count(shape, groups)
                 return np.where(np.isfinite(mean), mean, 0)
+            case "window":
+                return _window(operands[0], *node.attr)
             case "all_reduce":
                 return all_reduce(operands[0])
             case "sum_ranks":
@@ -108,11 +133,8 @@ def interpret(
             values[node] = convert(evaluate(node, *(values[a] for a in node.args)), node.dtype)
 
     for buffer in graph.outputs:
-        length = shape if buffer.extent is Extent.FULL else buffer.span.count(channels)
+        length = shape if buffer.extent is Extent.FULL else buffer.count(shape, groups)
         memory[buffer] = convert(np.zeros(length), buffer.dtype)
     for store in graph.stores:
-        if store.value.is_full:
-            memory[store.place.buffer][...] = values[store.value]
-        else:
-            window(store.place, store.value.extent)[...] = values[store.value].reshape(-1)
+        stretch(store.place, store.value.extent)[...] = values[store.value].reshape(-1)
     return [memory[buffer] for buffer in graph.outputs]

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 from weakref import WeakValueDictionary
 
+from mge_syncbn.ir.extents import Extent, joined
 from mge_syncbn.ir.ops import COMPARISONS, ON_INTEGERS, OPS, Kind
-from mge_syncbn.ir.types import Buffer, DType, Extent, Place
+from mge_syncbn.ir.types import Buffer, DType, Place
 
 
 class GraphError(ValueError):
@@ -38,6 +39,10 @@ class Node:
 
     def apply(self, op: str) -> Node:
         return make(op, self)
+
+    def applied_to(self, operand: Node, attr: Any) -> Node:
+        """This node's op on another operand, at the same extent."""
+        return make(self.op, broadcast(operand, self.extent), attr=attr)
 
     def select(self, if_true: Operand, if_false: Operand) -> Node:
         return make("select", self, if_true, if_false)
@@ -111,7 +116,7 @@ def _infer(op: str, args: tuple[Node, ...], attr: Any) -> tuple[Extent, DType]:
     """The typing rules. Every node passes through here, so an ill-typed one cannot exist."""
     if op not in OPS or len(args) != OPS[op].arity or not args:
         raise GraphError(f"there is no op {op!r} with {len(args)} operands")
-    kind, extent = OPS[op].kind, max(arg.extent for arg in args)
+    kind, extent = OPS[op].kind, joined(arg.extent for arg in args)
     if op == "cast":
         return extent, attr
     if op == "select" and args[0].dtype is not DType.BOOL:
@@ -122,14 +127,18 @@ def _infer(op: str, args: tuple[Node, ...], attr: Any) -> tuple[Extent, DType]:
         raise GraphError(f"{op} needs float32 or float64 operands alike, not {args}")
     (dtype,) = dtypes
     if op == "broadcast":
-        return max(extent, attr), dtype
+        return extent | attr, dtype
     if kind is Kind.ELEMENTWISE:
         return extent, DType.BOOL if op in COMPARISONS else dtype
-    if (kind is Kind.COLLECTIVE) == (extent is Extent.FULL):
-        raise GraphError(f"{op} cannot take a {extent!s} value")
-    if kind is Kind.COLLECTIVE:
+    if kind is Kind.REDUCTION and attr in extent and attr is not extent:
+        return attr, DType.FLOAT64
+    if kind is Kind.COLLECTIVE and extent in (Extent.SCALAR, Extent.CHANNEL):
+        return extent, dtype  # ranks differ in their samples and positions
+    if kind is Kind.WINDOW and extent is Extent.FULL:
         return extent, dtype
-    return Extent.CHANNEL, DType.FLOAT64 if kind is Kind.REDUCTION else dtype
+    if kind is Kind.SAMPLE and extent is Extent.FULL:
+        return attr[0] if op == "sample" else attr, dtype
+    raise GraphError(f"{op} cannot take a {extent!s} value")
 
 
 def make(op: str, *operands: Operand, attr: Any = None) -> Node:
@@ -144,12 +153,13 @@ def const(value: float, dtype: DType = DType.FLOAT64) -> Node:
     return _intern("const", (), float(value), Extent.SCALAR, dtype)
 
 
-def runtime_scalar(op: str, attr: int | None = None) -> Node:
-    """A `number`, `dim` or `size`: known at the call, not when compiling."""
-    return _intern(op, (), attr, Extent.SCALAR, DType.FLOAT64)
+def number(index: int) -> Node:
+    """One of the call's numbers, which are not known when compiling."""
+    return _intern("number", (), index, Extent.SCALAR, DType.FLOAT64)
 
 
-SIZE = runtime_scalar("size")
+def size_of(extent: Extent) -> Node:
+    return _intern("size", (), extent, Extent.SCALAR, DType.FLOAT64) if extent else const(1)
 
 
 def load(place: Place, extent: Extent) -> Node:
@@ -174,12 +184,37 @@ def rounded(value: Node, dtype: DType) -> Node:
 
 
 def broadcast(value: Node, extent: Extent) -> Node:
-    return value if value.extent >= extent else make("broadcast", value, attr=extent)
+    return value if extent in value.extent else make("broadcast", value, attr=extent)
 
 
-def unless_empty(total: Node) -> Node:
+def summed(value: Node, kept: Extent, op: str = "sum") -> Node:
+    """Over those of its axes that are not `kept`, if it has any."""
+    if value.extent in kept:
+        return value * value if op == "sum_sqr" else value
+    return make(op, value, attr=value.extent & kept)
+
+
+def repeated(total: Node, extent: Extent) -> Node:
+    """The sum of `total` along axes that it does not have."""
+    return total * size_of(extent) if extent else total
+
+
+def unless_empty(total: Node, summed_axes: Extent) -> Node:
     """A sum over no elements is zero, even where the formula for it gives NaN."""
-    return select(SIZE > 0, total, 0)
+    return total if summed_axes in Extent.CHANNEL else select(size_of(summed_axes) > 0, total, 0)
+
+
+def count_where(condition: Node, kept: Extent) -> Node:
+    """Of the full-size elements that share a `kept` value."""
+    total = summed(cast(condition, DType.FLOAT64), kept)
+    return repeated(total, Extent.FULL - kept - condition.extent)
+
+
+def is_input(value: Node) -> bool:
+    """Whether it is a tensor's value, perhaps masked, which no arithmetic has rounded."""
+    if value.op == "select":
+        return all(uncast(arg).op == "const" or is_input(arg) for arg in value.args[1:])
+    return uncast(value).op == "load"
 
 
 def select(condition: Node, if_true: Operand, if_false: Operand) -> Node:
@@ -229,6 +264,12 @@ def substitute(roots: Iterable[Node], replacements: Mapping[Node, Node]) -> list
         if node not in new:
             new[node] = node.with_args(new[arg] for arg in node.args)
     return [new[root] for root in roots]
+
+
+def small_operands(roots: Iterable[Node]) -> list[Node]:
+    """The values that full-size arithmetic takes in, other than full-size ones and constants."""
+    nodes = walk(roots, lambda node: not node.is_full)
+    return [node for node in nodes if not node.is_full and node.op != "const"]
 
 
 def loaded_buffers(roots: Iterable[Node]) -> list[Buffer]:

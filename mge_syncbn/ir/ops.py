@@ -13,8 +13,9 @@ import numpy as np
 class Kind(Enum):
     LEAF = auto()
     ELEMENTWISE = auto()
-    REDUCTION = auto()  # full-size to per-channel, once every element has been seen
-    SAMPLE = auto()  # full-size to per-channel, by reading a few elements
+    REDUCTION = auto()  # to a smaller extent, once every element has been seen
+    SAMPLE = auto()  # full-size to a smaller extent, by reading a few elements
+    WINDOW = auto()  # full-size, from the elements of neighbouring channels
     COLLECTIVE = auto()
 
 
@@ -76,12 +77,9 @@ def _extremum(meaning: Callable[..., Any], beats: Callable[[Any, Any], Any]) -> 
     )
 
 
-# Where `sample` may read, as fractions of a channel's elements. The golden ratio keeps them off
-# the corners and borders of images, where padding makes values unlike the rest.
+# Where `sample` may read, as fractions of the elements to choose from. The golden ratio keeps them
+# off the corners and borders of images, where padding makes values unlike the rest.
 SAMPLE_POSITIONS = (0.6180339887, 0.2360679775, 0.8541019662)
-
-# The attr of a sum whose terms a back end may add up in their own dtype, a short run at a time.
-IN_RUNS = "in runs"
 
 # Subgraphs can apply each of these by its name.
 FUNCTIONS: dict[str, Op] = {
@@ -116,8 +114,7 @@ OPS: dict[str, Op] = {
     "load": Op(Kind.LEAF, 0),  # attr: a Place
     "const": Op(Kind.LEAF, 0),  # attr: the value
     "number": Op(Kind.LEAF, 0),  # attr: an index into the call's run-time numbers
-    "dim": Op(Kind.LEAF, 0),  # attr: an axis of the full-size shape
-    "size": Op(Kind.LEAF, 0),  # this rank's elements per channel
+    "size": Op(Kind.LEAF, 0),  # attr: an extent, whose elements on this rank it counts
     "cast": _elementwise(1, lambda a: a, None, lambda g, y, a: [g]),  # attr: the new dtype
     "broadcast": _unchanged(lambda g, y, a: [g]),  # attr: the new extent
     "custom_gradient": _unchanged(None),  # attr: a CustomGradient, and which of its outputs this is
@@ -144,12 +141,19 @@ OPS: dict[str, Op] = {
         lambda c, a, b: c.select(a, b),
         lambda g, y, c, a, b: [None, c.select(g, 0), c.select(0, g)],
     ),
-    "sum": Op(Kind.REDUCTION, 1, lambda g, y, a: [g]),  # attr: None or IN_RUNS
+    # The attr of a sum is the extent that it keeps.
+    "sum": Op(Kind.REDUCTION, 1, lambda g, y, a: [g]),
     "sum_sqr": Op(Kind.REDUCTION, 1, lambda g, y, a: [a * (2 * g)]),
-    "sample": Op(Kind.SAMPLE, 1),  # attr: one of SAMPLE_POSITIONS; zero for an empty channel
-    # A finite value amid a channel's elements, to measure them from. Each back end picks its own.
+    # A back end may add up these terms in their own dtype, a short run at a time.
+    "sum_in_runs": Op(Kind.REDUCTION, 1, lambda g, y, a: [g]),
+    # attr: the extent that it keeps, and one of SAMPLE_POSITIONS. Zero if there is no element.
+    "sample": Op(Kind.SAMPLE, 1),
+    # A finite value amid the elements, to measure them from. Each back end picks its own.
     "typical": Op(Kind.SAMPLE, 1),
-    "all_reduce": Op(Kind.COLLECTIVE, 1, lambda g, y, a: [g.apply("all_reduce")]),
+    # attr: how many channels before and after an element's own it adds, where there are such.
+    "window": Op(Kind.WINDOW, 1, lambda g, y, a: [y.applied_to(g, y.attr[::-1])], cost=40),
+    # attr: a tuple, by which every rank orders the parts of its message.
+    "all_reduce": Op(Kind.COLLECTIVE, 1, lambda g, y, a: [y.applied_to(g, (*y.attr, 0))]),
     # What is left of an all-reduce after the exchange: its operand, evaluated on each rank's row
     # of the gathered packs, added in rank order.
     "sum_ranks": Op(Kind.COLLECTIVE, 1, cost=25),

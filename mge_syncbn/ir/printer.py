@@ -18,7 +18,7 @@ class Listing:
         if node.op == "load":
             return str(node.attr)
         if not node.args:
-            return node.op if node.attr is None else f"{node.op}{node.attr}"
+            return f"size({node.attr!s})" if node.op == "size" else f"{node.op}{node.attr}"
         return self._names.setdefault(node, f"%{len(self._names)}")
 
     def definitions(self, nodes: Iterable[Node]) -> list[str]:
@@ -30,7 +30,9 @@ class Listing:
     def _definition(self, node: Node) -> str:
         operands = [self.name(arg) for arg in node.args]
         if node.op == "sample":
-            operands.append(f"at {node.attr:.3f}")
+            operands.append(f"at {node.attr[1]:.3f}")
+        if node.op == "window":
+            operands.append("from -{} to {}".format(*node.attr))
         typed_name = f"{self.name(node)}: {node.dtype}[{node.extent!s}]"
         return f"{typed_name} = {node.op} {', '.join(operands)}"
 

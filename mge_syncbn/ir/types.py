@@ -2,24 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import Enum, IntEnum
+from enum import Enum
 from typing import Any
 
-MAX_NDIM = 5
-
-
-class Extent(IntEnum):
-    """How many numbers a value holds. A smaller extent broadcasts to a larger one."""
-
-    SCALAR = 0
-    CHANNEL = 1
-    FULL = 2
-
-    def __str__(self) -> str:
-        return self.name.lower()
+from mge_syncbn.ir.extents import Extent
 
 
 class DType(str, Enum):
@@ -35,13 +23,13 @@ class DType(str, Enum):
         return self.value
 
     @staticmethod
-    def of(dtype: Any) -> DType:
+    def of(dtype: Any, may_be_mask: bool = False) -> DType:
         """The dtype that a name, a NumPy type or a PyTorch dtype stands for."""
         name = getattr(dtype, "__name__", None) or str(dtype).lower().removeprefix("torch.")
-        name = name.removeprefix("py")  # MegEngine's "pybfloat16"
-        if name not in _STORABLE:
+        name = name.removeprefix("py").rstrip("_")  # MegEngine's "pybfloat16", NumPy's "bool_"
+        if name not in _BY_NAME or (name == "bool" and not may_be_mask):
             raise TypeError(f"dtype {name} is not supported")
-        return _STORABLE[name]
+        return _BY_NAME[name]
 
     @property
     def is_float(self) -> bool:
@@ -53,39 +41,30 @@ class DType(str, Enum):
 
 
 # A table, because PyTorch 2.11's tracer cannot iterate over an enum.
-_STORABLE = {dtype.value: dtype for dtype in DType if dtype is not DType.BOOL}
-
-
-class Layout(str, Enum):
-    """Where the channel axis of full-size buffers lies in memory."""
-
-    CHANNELS_FIRST = "nchw"
-    CHANNELS_LAST = "nhwc"
-
-    def __str__(self) -> str:
-        return self.value
+_BY_NAME = {dtype.value: dtype for dtype in DType}
 
 
 @dataclass(frozen=True)
 class Span:
-    """A count of elements that depends only on the number of channels."""
+    """A stretch of a buffer: some values that have the buffer's extent, and some scalars."""
 
-    per_channel: int = 0
-    fixed: int = 0
+    values: int = 0
+    scalars: int = 0
 
     def __add__(self, other: Span) -> Span:
-        return Span(self.per_channel + other.per_channel, self.fixed + other.fixed)
+        return Span(self.values + other.values, self.scalars + other.scalars)
 
-    def __str__(self) -> str:
-        terms = [f"{self.per_channel}C"] * bool(self.per_channel)
-        return "+".join(terms + [str(self.fixed)] * bool(self.fixed)) or "0"
+    def text(self, extent: Extent) -> str:
+        unit = "C" if extent is Extent.CHANNEL else f" {extent!s}"
+        terms = [f"{self.values}{unit}"] * bool(self.values)
+        return "+".join(terms + [str(self.scalars)] * bool(self.scalars)) or "0"
 
-    def count(self, channels: int) -> int:
-        return self.per_channel * channels + self.fixed
+    def count(self, per_value: int) -> int:
+        return self.values * per_value + self.scalars
 
     @staticmethod
     def of(extent: Extent) -> Span:
-        return {Extent.SCALAR: Span(fixed=1), Extent.CHANNEL: Span(per_channel=1)}[extent]
+        return Span(values=1) if extent else Span(scalars=1)
 
 
 @dataclass(frozen=True)
@@ -102,19 +81,17 @@ class Buffer:
     gathered: bool = False
 
     def __str__(self) -> str:
-        size = self.extent if self.pack is None else self.pack
+        size = self.extent if self.pack is None else self.pack.text(self.extent)
         return f"{self.name}: {self.dtype}[{'ranks, ' * self.gathered}{size!s}]"
 
     @property
     def span(self) -> Span:
-        """The length of a buffer that is not full-size, or of one row if it is gathered."""
+        """All of it, or one row if it is gathered."""
         return Span.of(self.extent) if self.pack is None else self.pack
 
-    def count(self, shape: Sequence[int], ranks: int) -> int:
-        """Its elements, in a call whose full-size tensors have `shape`."""
-        if self.extent is Extent.FULL:
-            return math.prod(shape)
-        return self.span.count(shape[1]) * (ranks if self.gathered else 1)
+    def count(self, shape: Sequence[int], groups: int = 1) -> int:
+        """The elements of its span, in a call whose full-size tensors have `shape`."""
+        return self.span.count(self.extent.count(shape, groups))
 
 
 @dataclass(frozen=True)
@@ -123,5 +100,5 @@ class Place:
     offset: Span = Span()
 
     def __str__(self) -> str:
-        name = self.buffer.name
-        return name if self.buffer.pack is None else f"{name}[{self.offset}]"
+        name, start = self.buffer.name, self.offset.text(self.buffer.extent)
+        return name if self.buffer.pack is None else f"{name}[{start}]"

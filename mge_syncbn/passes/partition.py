@@ -1,33 +1,38 @@
 """Cut a graph at its all-reduces into segments that each run without communication.
 
 Sums and all-reduces are the only values that cost more than arithmetic. Each segment saves its
-own in a pack, from which later segments and the backward pass load them. All else is recomputed.
+own in packs, from which later segments and the backward pass load them. All else is recomputed.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from mge_syncbn.ir.graph import Graph, Store
+from mge_syncbn.ir.extents import Extent
+from mge_syncbn.ir.graph import Graph, Store, graph_of, pack, stored_together
 from mge_syncbn.ir.nodes import (
     Node,
+    broadcast,
     cast,
     const,
     load,
-    loaded_buffers,
     make,
     substitute,
     uncast,
     walk,
 )
 from mge_syncbn.ir.ops import Kind
-from mge_syncbn.ir.types import Buffer, DType, Extent, Place, Span
+from mge_syncbn.ir.printer import Listing
+from mge_syncbn.ir.types import Buffer, DType, Place
 from mge_syncbn.passes.timing import Time, earliest_times
+
+RECOMPUTED = (Kind.ELEMENTWISE, Kind.WINDOW)
 
 
 @dataclass(frozen=True)
 class Exchange:
     message: Buffer
     gathered: Buffer
+    meaning: str  # how the results follow from the messages, on which all ranks must agree
 
     @property
     def outputs(self) -> tuple[Buffer, ...]:
@@ -42,14 +47,6 @@ class Plan:
     @property
     def segments(self) -> list[Graph]:
         return [step for step in self.steps if isinstance(step, Graph)]
-
-
-def _pack(name: str, values: Sequence[Node]) -> list[Store]:
-    offsets = [Span()]
-    for value in values:
-        offsets.append(offsets[-1] + Span.of(value.extent))
-    buffer = Buffer(name, DType.FLOAT64, Extent.CHANNEL, pack=offsets[-1])
-    return [Store(Place(buffer, at), value) for at, value in zip(offsets, values, strict=False)]
 
 
 def _exchange(
@@ -69,15 +66,22 @@ def _exchange(
     parts = {node: local_parts(node.args[0]) for node in collectives}
     one = const(1)
     sent = dict.fromkeys(part for found in parts.values() for part in found or [one])
-    message = _pack(name, list(sent))
+    message = pack(
+        name, [broadcast(part, Extent.CHANNEL) if part.extent else part for part in sent]
+    )
     gathered = replace(message[0].place.buffer, name=f"all_{name}", gathered=True)
-    rows = {s.value: load(Place(gathered, s.place.offset), s.value.extent) for s in message}
+    loads = (load(Place(gathered, store.place.offset), store.value.extent) for store in message)
+    rows = dict(zip(sent, loads, strict=True))
 
     totals: dict[Node, Node] = {}
-    for node in collectives:
+    for node in walk(collectives):
+        if node not in parts:
+            continue
         (row,) = substitute(node.args, {part: rows[part] for part in parts[node]} | totals)
         totals[node] = make("sum_ranks", row if parts[node] else row * rows[one])
-    return message, Exchange(message[0].place.buffer, gathered), totals
+    listing, results = Listing(), [totals[node] for node in collectives]
+    meaning = "; ".join([*listing.definitions(walk(results)), *map(listing.name, results)])
+    return message, Exchange(message[0].place.buffer, gathered, meaning), totals
 
 
 def _rereads(value: Node, written: Sequence[Store]) -> dict[Node, Node]:
@@ -91,7 +95,7 @@ def _rereads(value: Node, written: Sequence[Store]) -> dict[Node, Node]:
     for store in written:
         exact = uncast(store.value)
         if exact.dtype is DType.FLOAT64:
-            candidate = chosen | {exact: cast(load(store.place, Extent.FULL), exact.dtype)}
+            candidate = chosen | {exact: cast(store.loaded, exact.dtype)}
             chosen = min(chosen, candidate, key=tensors_read)
     return chosen
 
@@ -117,22 +121,14 @@ def _reuse_outputs(graph: Graph, times: Mapping[Node, Time], is_forward: bool) -
     return values | {store: store.value for store in graph.stores if not store.value.is_full}
 
 
-def _segment(name: str, stores: list[Store], available: Mapping[Node, Node]) -> Graph:
-    values = substitute((store.value for store in stores), available)
-    written = {store.place.buffer for store in stores}
-    inputs = tuple(buffer for buffer in loaded_buffers(values) if buffer not in written)
-    placed = (Store(store.place, value) for store, value in zip(stores, values, strict=True))
-    return Graph(name, inputs, tuple(placed))
-
-
 def partition(graph: Graph, prefix: str, is_forward: bool = True) -> Plan:
     """Plan `graph`. The names of the packs that the plan adds start with `prefix`.
 
     Only a derivative could use the last segment's pack, so only a forward pass saves it.
     """
-    times = earliest_times(graph.values)
+    times = earliest_times(graph)
     last = max(time.segment for time in times.values())
-    costly = [node for node in graph.nodes if node.kind not in (Kind.LEAF, Kind.ELEMENTWISE)]
+    costly = [node for node in graph.nodes if node.args and node.kind not in RECOMPUTED]
     values = _reuse_outputs(graph, times, is_forward)
     steps: list[Graph | Exchange] = []
     saved: dict[Node, Node] = {}
@@ -146,13 +142,14 @@ def partition(graph: Graph, prefix: str, is_forward: bool = True) -> Plan:
             if index == (times[store.value].segment if value.is_full else last)
         ]
         own = [n for n in costly if times[n].segment == index and (index < last or is_forward)]
-        state = _pack(f"{prefix}_state{index}", own)
+        state = stored_together(f"{prefix}_state{index}", own)
         name, available = f"{graph.name}.{index}", saved | received
         if index == last:
-            steps.append(_segment(name, outputs + state, available))
+            steps.append(graph_of(name, outputs + state, available))
         else:
             due = [n for n in costly if n.op == "all_reduce" and times[n].segment == index + 1]
+            due.sort(key=lambda node: node.attr)
             message, exchange, received = _exchange(f"{prefix}_message{index}", due, times)
-            steps += [_segment(name, outputs + state + message, available), exchange]
-        saved |= {store.value: load(store.place, store.value.extent) for store in state}
+            steps += [graph_of(name, outputs + state + message, available), exchange]
+        saved |= {store.value: store.loaded for store in state}
     return Plan(tuple(steps), saved)

@@ -1,7 +1,7 @@
 """Choose the precision of a segment's arithmetic.
 
-Graphs are written in float64. Per-channel arithmetic stays there, as it costs next to nothing.
-Per-element arithmetic drops to float32 unless a float64 tensor or an integer takes part, with care
+Graphs are written in float64. Arithmetic on small values stays there, as it costs little.
+Full-size arithmetic drops to float32 unless a float64 tensor or an integer takes part, with care
 in the two places where that would cancel digits: subtracting a mean, and summing squares.
 """
 
@@ -9,22 +9,25 @@ import functools
 from collections import Counter
 from collections.abc import Sequence
 
+from mge_syncbn.ir.extents import Extent
 from mge_syncbn.ir.graph import Graph
 from mge_syncbn.ir.nodes import (
-    SIZE,
     Node,
     cast,
     const,
     finite_or_zero,
     is_finite,
+    is_input,
     make,
     maximum,
     minimum,
     rounded,
     select,
+    size_of,
+    summed,
     uncast,
 )
-from mge_syncbn.ir.ops import IN_RUNS, SAMPLE_POSITIONS, Kind
+from mge_syncbn.ir.ops import SAMPLE_POSITIONS, Kind
 from mge_syncbn.ir.types import DType
 from mge_syncbn.passes.integers import compute_in_integers
 from mge_syncbn.passes.rewrite import rewrite
@@ -42,35 +45,35 @@ def _fits_narrow(node: Node) -> bool:
     return node.op == "const" or (source.dtype.is_float and source.dtype.bytes <= NARROW.bytes)
 
 
-def _samples(tensor: Node) -> list[Node]:
-    return [make("sample", tensor, attr=position) for position in SAMPLE_POSITIONS]
+def _samples(tensor: Node, kept: Extent) -> list[Node]:
+    return [make("sample", tensor, attr=(kept, position)) for position in SAMPLE_POSITIONS]
 
 
-def pivot(tensor: Node) -> Node:
-    """The median of three elements of each channel. One outlier cannot move it."""
-    a, b, c = _samples(tensor)
+def pivot(tensor: Node, kept: Extent) -> Node:
+    """The median of three elements. One outlier cannot move it."""
+    a, b, c = _samples(tensor, kept)
     return finite_or_zero(maximum(minimum(a, b), minimum(maximum(a, b), c)))
 
 
-def _moments(value: Node, lanes: DType) -> tuple[Node, Node]:
+def _moments(value: Node, kept: Extent, lanes: DType) -> tuple[Node, Node]:
     """The sum and the sum of squares of `value`, good enough to take a variance from."""
     source = uncast(value)
-    if source.op != "load":
+    if source.op != "load" or not source.is_full:
         wide = cast(value, WIDE)
-        return make("sum", wide), make("sum", wide * wide)
+        return summed(wide, kept), summed(wide * wide, kept)
     # About a pivot a constant channel sums to exactly zero, and float32 is plenty for halves.
     exact = cast(source, lanes if source.dtype.bytes < NARROW.bytes else WIDE)
-    origin = pivot(exact)
+    origin = pivot(exact, kept)
     if source.dtype is DType.BFLOAT16 and lanes is NARROW:
-        largest = functools.reduce(maximum, map(abs, _samples(exact)))
+        largest = functools.reduce(maximum, map(abs, _samples(exact, kept)))
         scale = select(largest > HUGE, const(SHRINK, NARROW), 1)
         offset, unit = make("fma", exact, scale, -origin * scale), 1 / cast(scale, WIDE)
-        first, second = make("sum", offset) * unit, make("sum", offset * offset) * (unit * unit)
+        first, second = summed(offset, kept) * unit, summed(offset * offset, kept) * (unit * unit)
     else:
         offset = exact - origin
-        first, second = make("sum", offset), make("sum", offset * offset)
+        first, second = summed(offset, kept), summed(offset * offset, kept)
     origin = cast(origin, WIDE)
-    total = first + SIZE * origin
+    total = first + size_of(Extent.FULL - kept) * origin
     return total, select(is_finite(second), second + origin * (first + total), second)
 
 
@@ -84,7 +87,7 @@ class Narrowing:
 
     def __init__(self, segment: Graph) -> None:
         self._uses = Counter([*segment.values, *(arg for n in segment.nodes for arg in n.args)])
-        # Nodes that equal `exact * factor + rest`: an input less a float32, then per-channel terms.
+        # Nodes that equal `exact * factor + rest`: an input less a float32, then small terms.
         self._centred: dict[Node, tuple[Node, Node | None, Node]] = {}
 
     def __call__(self, node: Node, args: Sequence[Node]) -> Node:
@@ -106,9 +109,9 @@ class Narrowing:
 
     def _centre(self, op: str, args: Sequence[Node]) -> Node | None:
         data, small = sorted(args, key=lambda arg: not arg.is_full)
-        if small.is_full:
+        if small.is_full or not data.is_full:
             return None
-        if op != "mul" and uncast(data).op == "load" and not _fits_narrow(small):
+        if op != "mul" and is_input(data) and not _fits_narrow(small):
             # x - mean: the leading digits cancel exactly, then the remainder is applied.
             high, low = cast(small, NARROW), small - rounded(small, NARROW)
             exact = make(op, *(high if arg is small else data for arg in args))
@@ -117,6 +120,8 @@ class Narrowing:
         # No float32 lies nearer the mean than `high`, so the remainder is never larger than
         # x - mean. It can therefore join the bias, at no cost in accuracy.
         match op, self._centred.get(data):
+            case _, (_, _, rest) if rest.extent | small.extent is Extent.FULL:
+                return None
             case "mul", (exact, None, low):
                 return self._affine(exact, cast(small, NARROW), _harmless(low * small))
             case "add", (exact, Node() as factor, rest):
@@ -144,19 +149,21 @@ def _lanes(segment: Graph) -> DType:
 def assign_precision(segment: Graph) -> Graph:
     segment = segment.with_values(rewrite(segment.values, (drop_gradient_marks, *RULES)))
     lanes, narrow = _lanes(segment), Narrowing(segment)
-    squared = {node.args[0] for node in segment.nodes if node.op == "sum_sqr"}
+    squared = {(*node.args, node.extent) for node in segment.nodes if node.op == "sum_sqr"}
 
     new: dict[Node, Node] = {}
     for node in segment.nodes:
         args = [new[arg] for arg in node.args]
-        if node.kind is Kind.REDUCTION and node.args[0] in squared:
-            new[node] = _moments(args[0], lanes)[node.op == "sum_sqr"]
+        if node.kind is Kind.REDUCTION and (*node.args, node.extent) in squared:
+            new[node] = _moments(args[0], node.extent, lanes)[node.op == "sum_sqr"]
         elif node.kind is Kind.REDUCTION:
-            new[node] = make("sum", args[0] if node.attr == IN_RUNS else cast(args[0], WIDE))
+            new[node] = summed(
+                args[0] if node.op == "sum_in_runs" else cast(args[0], WIDE), node.extent
+            )
         elif node.is_full and args and lanes is NARROW:
             new[node] = narrow(node, args)
         elif node.kind is Kind.SAMPLE:
-            sampled = pivot(*args) if node.op == "typical" else node.with_args(args)
+            sampled = pivot(args[0], node.extent) if node.op == "typical" else node.with_args(args)
             new[node] = cast(sampled, node.dtype)
         else:
             new[node] = node.with_args(args)

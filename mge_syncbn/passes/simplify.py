@@ -6,16 +6,18 @@ So `x * 0` and `x - x` stay, for NaN's sake, and nothing is reassociated.
 from mge_syncbn.ir.graph import Graph
 from mge_syncbn.ir.interpreter import apply_elementwise, convert
 from mge_syncbn.ir.nodes import (
-    SIZE,
     Node,
     broadcast,
     cast,
     const,
     make,
+    repeated,
+    summed,
     uncast,
     unless_empty,
 )
 from mge_syncbn.ir.ops import Kind
+from mge_syncbn.ir.types import DType
 from mge_syncbn.passes.rewrite import Rule, rewrite
 
 LARGEST_EXPANDED_POWER = 8
@@ -56,7 +58,7 @@ def order_operands(node: Node) -> Node | None:
     if node.op not in ("add", "mul"):
         return None
     a, b = node.args
-    in_order = (a.extent, a.op != "const") >= (b.extent, b.op != "const")
+    in_order = (len(a.extent.axes), a.op != "const") >= (len(b.extent.axes), b.op != "const")
     return None if in_order else make(node.op, b, a)
 
 
@@ -70,11 +72,13 @@ def absorb_negation(node: Node) -> Node | None:
 
 
 def skip_exact_casts(node: Node) -> Node | None:
-    """Widening a float loses nothing, so a second cast may start from the original."""
+    """Widening a float or a mask loses nothing, so the next op may start from the original."""
     match node.op, node.args:
         case "cast", (Node(op="cast", args=(source,)) as wide,):
-            if source.dtype.is_float and wide.dtype.is_float:
+            if (source.dtype.is_float or source.dtype is DType.BOOL) and wide.dtype.is_float:
                 return cast(source, node.dtype) if wide.dtype.bytes > source.dtype.bytes else None
+        case "gt", (Node(op="cast", args=(Node(dtype=DType.BOOL) as mask,)), zero):
+            return mask if _equals(zero, 0) else None
     return None
 
 
@@ -103,7 +107,9 @@ def expand_constant_powers(node: Node) -> Node | None:
 def sum_broadcasts(node: Node) -> Node | None:
     match node.op, node.args:
         case "sum", (Node(op="broadcast", args=(small,)),):
-            return broadcast(unless_empty(small * SIZE), node.extent)
+            lacking = node.args[0].extent - node.extent - small.extent
+            total = repeated(summed(small, node.extent), lacking)
+            return broadcast(unless_empty(total, lacking), node.extent)
     return None
 
 

@@ -19,7 +19,7 @@ def check_budget(plan: Plan, name: str, direction: str) -> None:
     for segment in plan.segments:
         if not segment.stores:
             continue
-        for phase in fuse(segment).phases:
+        for phase in (phase for kernel in fuse(segment) for phase in kernel.phases):
             sweep = phase.sweep
             small = [*sweep.operands, *(store.value for store in phase.stores)]
             total += cost(walk(small, lambda node: node.kind is Kind.REDUCTION)) + cost(sweep.nodes)

@@ -10,15 +10,13 @@ from mge_syncbn.codegen.abi import ENTRY
 from mge_syncbn.codegen.cpu.entry import OPENMP_SYMBOLS, generate
 from mge_syncbn.codegen.cpu.schedule import Host
 from mge_syncbn.comm.environment import local_rank_count
-from mge_syncbn.ir.graph import Graph
-from mge_syncbn.ir.types import Layout
-from mge_syncbn.passes.fuse import fuse
+from mge_syncbn.passes.fuse import Fused
 from mge_syncbn.runtime.kernel import Kernel
 
 
 @functools.cache
-def _entry(segment: Graph, layout: Layout, host: Host) -> int:
-    return jit.load(generate(fuse(segment), layout, host), ENTRY)
+def _entry(fused: Fused, host: Host) -> int:
+    return jit.load(generate(fused, host), ENTRY)
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,8 +25,8 @@ class Cpu:
     openmp: int  # the address of its functions
     host: Host
 
-    def compile(self, segment: Graph, layout: Layout) -> Kernel:
-        return Kernel(_entry(segment, layout, self.host), self.openmp)
+    def compile(self, fused: Fused) -> Kernel:
+        return Kernel(_entry(fused, self.host), self.openmp)
 
     def error(self, status: int) -> Exception:
         return RuntimeError(f"a CPU kernel returned the unknown status {status}")

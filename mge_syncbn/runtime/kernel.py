@@ -1,11 +1,12 @@
-"""Compiled segments, and what the runtime needs from a device."""
+"""Compiled kernels, and what the runtime needs from a device."""
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from mge_syncbn.ir.graph import Graph
-from mge_syncbn.ir.types import Buffer, Layout
+from mge_syncbn.ir.extents import Layout
+from mge_syncbn.ir.types import Buffer
+from mge_syncbn.passes.fuse import Fused
 
 
 class Kernel(NamedTuple):
@@ -24,7 +25,7 @@ class Device(Protocol):
     @property
     def workers(self) -> int: ...
 
-    def compile(self, segment: Graph, layout: Layout) -> Kernel: ...
+    def compile(self, fused: Fused) -> Kernel: ...
 
     def error(self, status: int) -> Exception:
         """What it means that an entry point returned `status`, which is positive."""

@@ -7,16 +7,17 @@ from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 
 from mge_syncbn.codegen.jit import compiling
+from mge_syncbn.ir.extents import Extent, Layout
 from mge_syncbn.ir.graph import Graph, Recovery, write
 from mge_syncbn.ir.nodes import Node, load, loaded_buffers, read, substitute
-from mge_syncbn.ir.types import Buffer, Extent, Layout, Place
+from mge_syncbn.ir.types import Buffer, Place
 from mge_syncbn.passes.autodiff import gradients
 from mge_syncbn.passes.partition import Exchange, partition
 from mge_syncbn.passes.rewrite import rewrite
 from mge_syncbn.passes.simplify import RULES, merge_small_operands, simplify
 from mge_syncbn.runtime.budget import check_budget
 from mge_syncbn.runtime.kernel import Device
-from mge_syncbn.runtime.program import Program, forms_of
+from mge_syncbn.runtime.program import Program
 
 Shape = tuple[int, ...]
 Mask = tuple[bool, ...]
@@ -73,10 +74,8 @@ class Operation:
         values = substitute(self.graph.values, self._known)
         packs = [buffer for buffer in loaded_buffers(values) if buffer not in graph.inputs]
         self.operands = (*packs, *graph.inputs)
-        self.forms = forms_of(self.operands)
         extents = [buffer.extent for buffer in self.operands]
         self.first_full = extents.index(Extent.FULL) if Extent.FULL in extents else None
-        self.scalar_operands = [k for k, extent in enumerate(extents) if extent is Extent.SCALAR]
         bound = replace(self.graph, inputs=self.operands).with_values(values)
         # Second derivatives are rare, so they recompute what a backward call could have saved.
         self.plan = partition(bound, f"backward{self.order}" if path else "forward", not path)
@@ -137,7 +136,7 @@ class Operation:
             values, known = substitute(values, known | self._recovered(known)), {}
             values = rewrite(values, (*RULES, merge_small_operands))
         stores = tuple(
-            write(Buffer(prefix + b.name, b.dtype, max(b.extent, Extent.CHANNEL)), value, True)
+            write(Buffer(prefix + b.name, b.dtype, b.extent), value, True)
             for b, value in zip((source.attr.buffer for source in found), values, strict=True)
         )
         # Tensors under a known value still count as inputs: the next derivative flows to them.

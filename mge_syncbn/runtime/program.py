@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,10 +13,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from mge_syncbn.codegen import runner
 from mge_syncbn.codegen.abi import Entry, Status, pack_settings, pack_shape, resident
 from mge_syncbn.comm.protocol import Transport, make_label
+from mge_syncbn.ir.extents import Layout
 from mge_syncbn.ir.graph import Graph
-from mge_syncbn.ir.types import Buffer, DType, Extent, Layout, Span
+from mge_syncbn.ir.types import Buffer, Span
+from mge_syncbn.passes.fuse import fuse
 from mge_syncbn.passes.partition import Exchange
-from mge_syncbn.runtime.kernel import Device
+from mge_syncbn.runtime.kernel import Device, Kernel
 
 if TYPE_CHECKING:
     from mge_syncbn.runtime.operation import Operation
@@ -28,27 +31,11 @@ class Call(NamedTuple):
     numbers: Sequence[float] = ()
     transport: Transport[Any] | None = None  # None without other ranks
     caller: str = ""  # tells this layer from others that run the same operation
+    groups: int = 1  # into which the channels fall
 
     @property
     def is_native(self) -> bool:
         return self.transport is not None and self.transport.address != 0
-
-
-class Form(NamedTuple):
-    """What a front end must know of a buffer at every call, where `Buffer` would be too slow."""
-
-    dtype: DType
-    is_full: bool
-    per_channel: int  # elements of a buffer that is not full-size
-    fixed: int
-
-
-def forms_of(buffers: Sequence[Buffer]) -> tuple[Form, ...]:
-    spans = (Span() if buffer.extent is Extent.FULL else buffer.span for buffer in buffers)
-    return tuple(
-        Form(buffer.dtype, buffer.extent is Extent.FULL, span.per_channel, span.fixed)
-        for buffer, span in zip(buffers, spans, strict=True)
-    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +47,6 @@ class Leg:
 
     reads: tuple[Buffer, ...]
     writes: tuple[Buffer, ...]
-    forms: tuple[Form, ...]  # of the writes
     slots: tuple[int | None, ...]  # of the writes; None for messages and workspace
     segments: tuple[Graph, ...]
     table: int  # for the runner; zero without a device
@@ -89,8 +75,8 @@ class Program:
         self._is_native = is_native
         # Without a device, messages are float32.
         self._may_add = device is not None and operation.is_additive
-        spans = [str(step.message.span) for step in operation.steps if isinstance(step, Exchange)]
-        self._detail = f"{spans} {operation.source.detail}"
+        meanings = [step.meaning for step in operation.steps if isinstance(step, Exchange)]
+        self._detail = f"{meanings} {operation.source.detail}"
         self._runner = Entry(runner.runner() if device else 0)
         self.legs: list[Leg] = []
         buffers, steps = operation.operands, []
@@ -105,6 +91,11 @@ class Program:
             buffers += leg.writes
         self._pick_slots = itemgetter(*map(buffers.index, operation.slots))
 
+    def _kernels(self, segment: Graph) -> list[tuple[Graph, Kernel]]:
+        if self.device is None:
+            return []
+        return [(fused.graph, self.device.compile(fused)) for fused in fuse(segment, self.layout)]
+
     def _leg(
         self, reads: tuple[Buffer, ...], steps: list[Graph | Exchange], message: Buffer | None
     ) -> Leg:
@@ -112,24 +103,26 @@ class Program:
         exchanges = [step for step in steps if isinstance(step, Exchange)]
         inner = {step.message: runner.MESSAGE for step in exchanges}
         inner |= {step.gathered: runner.GATHERED for step in exchanges}
-        kernels = {s: self.device.compile(s, self.layout) for s in segments} if self.device else {}
+        kernels = {segment: self._kernels(segment) for segment in segments}
         made = [buffer for segment in segments for buffer in segment.outputs]
-        made += [buffer for kernel in kernels.values() for buffer in kernel.workspace]
+        for graph, kernel in itertools.chain(*kernels.values()):
+            made += graph.outputs + kernel.workspace
         writes = tuple(buffer for buffer in dict.fromkeys(made) if buffer not in inner)
         index = {buffer: k for k, buffer in enumerate(reads + writes)} | inner
 
-        def native(step: Graph | Exchange) -> runner.Step:
+        def native(step: Graph | Exchange) -> Iterator[runner.Step]:
             if isinstance(step, Exchange):
-                return runner.exchange_step(step.message.span)
-            address, context, workspace = kernels[step]
-            own = step.inputs + step.outputs + workspace
-            return runner.Step(address, context, tuple(map(index.__getitem__, own)))
+                yield runner.exchange_step(step.message.span)
+                return
+            for graph, (address, context, workspace) in kernels[step]:
+                own = graph.inputs + graph.outputs + workspace
+                yield runner.Step(address, context, tuple(map(index.__getitem__, own)))
 
         room = sum((step.message.span for step in exchanges), Span())
-        table = runner.table(map(native, steps), room) if self.device else 0
+        table = runner.table(itertools.chain(*map(native, steps)), room) if self.device else 0
         slots = tuple(map({buffer: k for k, buffer in enumerate(self.operation.slots)}.get, writes))
         sent = None if message is None else index[message]
-        return Leg(reads, writes, forms_of(writes), slots, segments, table, sent)
+        return Leg(reads, writes, slots, segments, table, sent)
 
     def run(self, call: Call, operands: Sequence[Any], launch: Launch) -> tuple[Any, ...]:
         """The operation's slots. `launch` takes a leg's reads, and gives its writes."""
@@ -156,15 +149,15 @@ class Program:
         """The arguments of a call that follow its shape."""
         return pack_settings(*self.words(call), call.numbers)
 
-    def words(self, call: Call) -> tuple[int, int, int, int]:
+    def words(self, call: Call) -> tuple[int, int, int, int, int]:
         """Those of its settings that are no numbers."""
         assert self.device is not None
         workers, transport = self.device.workers, call.transport
         if transport is None:
-            return 1, workers, 0, 0
+            return call.groups, 1, workers, 0, 0
         if not self._is_native:
-            return self.rows(call), workers, 0, 0
-        return self.rows(call), workers, transport.address, resident(self.label(call))
+            return call.groups, self.rows(call), workers, 0, 0
+        return call.groups, self.rows(call), workers, transport.address, resident(self.label(call))
 
     def rows(self, call: Call) -> int:
         """Of a gathered pack."""

@@ -34,7 +34,7 @@ class Tape:
         zeros: Callable[[int], Any],
         run: Callable[[Derivative, list[Any]], Sequence[Any]],
     ) -> list[Any]:
-        """Each operand's gradient or None, from each output's. A scalar's comes by channel."""
+        """Each operand's gradient or None, from each output's."""
         given = tuple([cotangent is not None for cotangent in cotangents])
         derivative = self.operation.derivative(self.wanted, given)
         if derivative is None or self.derivative is None:

@@ -5,7 +5,8 @@ import pytest
 from llvmlite import binding
 
 from mge_syncbn.cli import main, values
-from mge_syncbn.ir.types import DType, Layout
+from mge_syncbn.ir.extents import Layout
+from mge_syncbn.ir.types import DType
 
 
 def explain(capsys, *arguments):

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from mge_syncbn import subgraph
+from mge_syncbn.ir.extents import Layout
 from mge_syncbn.ir.interpreter import interpret
-from mge_syncbn.ir.types import Layout
 from mge_syncbn.ops import GetVarShape, TypeCvt, WhereGreater
 from tests import reference
 from tests.calls import (
@@ -144,23 +144,24 @@ def test_uneven_and_empty_ranks(device, layout):
 def check_against_interpreter(call, operation, slots, tolerance):
     graph = operation.graph
     inputs = [decode(slots[operation.slots.index(buffer)]) for buffer in graph.inputs]
-    expected = interpret(graph, inputs, call.shape, call.numbers)
+    expected = interpret(graph, inputs, call.shape, call.numbers, groups=call.groups)
     for buffer, *pair in zip(graph.outputs, slots[operation.outputs], expected, strict=True):
         assert relative_error(decode(pair[0]), pair[1], floor=1) <= tolerance, (buffer, call.shape)
 
 
-def check_random_graph(device, graph, dtype, layout, shapes):
-    rng = np.random.default_rng(graph.seed)
-    for shape in shapes:
-        inputs = [encode(array, dtype) for array in graph.inputs(shape, "float64")]
-        operation, call = operation_of(graph.op, inputs), GuardedCall(shape, layout, device=device)
-        slots = call.run(operation, inputs)
-        check_against_interpreter(call, operation, slots, TOLERANCES[dtype])
-        if derivative := full_derivative(operation):
-            outputs = zip(slots[operation.outputs], operation.graph.outputs, strict=True)
-            cotangents = [encode(rng.normal(size=a.shape), b.dtype.value) for a, b in outputs]
-            gradients = backward(call, derivative, slots, cotangents)
-            check_against_interpreter(call, derivative.operation, gradients, 4 * TOLERANCES[dtype])
+def check_subgraph(op, call, arrays, dtype):
+    rng, inputs = (
+        np.random.default_rng(0),
+        [a if a.dtype == bool else encode(a, dtype) for a in arrays],
+    )
+    operation = operation_of(op, inputs, groups=call.groups)
+    slots = call.run(operation, inputs)
+    check_against_interpreter(call, operation, slots, TOLERANCES[dtype])
+    if derivative := full_derivative(operation):
+        outputs = zip(slots[operation.outputs], operation.graph.outputs, strict=True)
+        cotangents = [encode(rng.normal(size=a.shape), b.dtype.value) for a, b in outputs]
+        gradients = backward(call, derivative, slots, cotangents)
+        check_against_interpreter(call, derivative.operation, gradients, 4 * TOLERANCES[dtype])
 
 
 @pytest.mark.parametrize(
@@ -169,8 +170,10 @@ def check_random_graph(device, graph, dtype, layout, shapes):
     ids=str,
 )
 def test_random_graphs_and_their_gradients(device, seed, dtype, layout):
-    shapes = affordable(device, [(3, 5, 21), (2, 18, 3), (0, 2, 2), (2, 3, 20_000)])
-    check_random_graph(device, RandomGraph(seed), dtype, layout, shapes)
+    graph = RandomGraph(seed)
+    for shape in affordable(device, [(3, 5, 21), (2, 18, 3), (0, 2, 2), (2, 3, 20_000)]):
+        call = GuardedCall(shape, layout, device=device)
+        check_subgraph(graph.op, call, graph.inputs(shape, "float64"), dtype)
 
 
 @subgraph("Assorted", "float32", None, 4)

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from mge_syncbn.frontends.numpy import ArrayCall
+from mge_syncbn.ir.extents import Extent, Layout
 from mge_syncbn.ir.graph import Graph, write
 from mge_syncbn.ir.nodes import make, read
 from mge_syncbn.ir.ops import OPS
-from mge_syncbn.ir.types import Buffer, DType, Extent, Layout
+from mge_syncbn.ir.types import Buffer, DType
 from mge_syncbn.runtime.cpu import cpu
 from mge_syncbn.runtime.operation import Operation
 from tests.calls import decode, encode

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from mge_syncbn import GraphError, subgraph
 from mge_syncbn.dsl.dialect import ELEMENTWISE
-from mge_syncbn.ir.types import Layout
+from mge_syncbn.ir.extents import Layout
 from mge_syncbn.ops import AllReduce, GetVarShape, Reduce, TypeCvt
 from mge_syncbn.passes.fuse import fuse
 from tests.calls import (
@@ -86,7 +86,7 @@ def test_malformed_graphs(name, steps):
     if operation:
         derivative = full_derivative(operation)
         for segment in segments_of(operation, *[derivative.operation] if derivative else []):
-            assert fuse(segment).graph.outputs == segment.outputs
+            assert {b for each in fuse(segment) for b in each.graph.outputs} >= {*segment.outputs}
 
 
 @settings(max_examples=15)

@@ -55,17 +55,16 @@ def test_refused_when_built(expression, message):
 @pytest.mark.parametrize(
     ("expression", "message"),
     [
-        (lambda f, c, x: f(AllReduce(), x), "all_reduce cannot take a full"),
+        (lambda f, c, x: f(AllReduce(), x), "scalar or per-channel value, not full"),
         (lambda f, c, x: f("+", x, f(GetVarShape(), x)), "a shape is no operand"),
         (lambda f, c, x: f(GetVarShape(3), x), "out of range for a 3-D"),
         (lambda f, c, x: f(Reduce("sum"), x, x), "needs a shape"),
-        (lambda f, c, x: f(Reduce("sum"), x, c(1)), "must be an integer constant"),
-        (lambda f, c, x: f(Reduce("sum"), x, c((3, 3, 1), "int32")), "mismatch"),
+        (lambda f, c, x: f(Reduce("sum"), x, c(1)), "needs a shape"),
+        (lambda f, c, x: f(Reduce("sum"), x, c((3, 3, 1), "int32")), "does not fit"),
         (lambda f, c, x: f(Reduce("sum", axis=3), x), "out of range"),
-        (lambda f, c, x: f(Reduce("sum"), x, f(GetVarShape(), x)), "not the full shape"),
-        (lambda f, c, x: f(Reduce("sum"), x, c((1, 5, 1), "int32")), r"\(1, 5, 1\).*3 channels"),
-        (lambda f, c, x: f(Reduce("sum"), x, c((1, 3), "int32")), r"\(1, 3\) does not fit 3-D"),
-        (lambda f, c, x: f(Reduce("sum", axis=0), x), "not give a per-channel shape"),
+        (lambda f, c, x: f(AllReduce(), f(Reduce("sum", 2), x)), "value, not instance"),
+        (lambda f, c, x: f(Reduce("sum"), x, c((1, 5, 1), "int32")), r"\(1, 5, 1\).*\(2, 3, 4\)"),
+        (lambda f, c, x: f(Reduce("sum"), x, c((1, 3), "int32")), r"\(1, 3\) does not fit"),
         (lambda f, c, x: f(Reduce("product", axis=0), x), "takes a shape"),
     ],
 )

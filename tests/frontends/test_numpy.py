@@ -5,7 +5,7 @@ import pytest
 
 from mge_syncbn import subgraph, subgraph_fn
 from mge_syncbn.comm import mpi
-from mge_syncbn.ir.types import Extent
+from mge_syncbn.ir.extents import Extent
 from mge_syncbn.ops import AllReduce, GetVarShape, Reduce, TypeCvt
 from tests.calls import operation_of
 from tests.ranks import on_ranks
@@ -94,12 +94,12 @@ def test_an_empty_batch():
         ((data(3), [[1.0]], 0), TypeError, "got ndarray, list, int"),
         ((1, 2, 3), TypeError, "got int, int, int"),
         ((data(4), data(4, 3), 0), ValueError, r"input 0 has shape \(4,\).*3 channels"),
-        ((data(3, 1), data(3, 3), 0), ValueError, r"input 0 has shape \(3, 1\)"),
+        ((data(3, 1), data(4, 3), 0), ValueError, r"input 0 has shape \(3, 1\)"),
         ((data(3), data(4, 3, 2), data(2, 3, 2)), ValueError, "input 2 has shape"),
         ((data(3), data(3), 0), ValueError, r"Reduce needs input of shape \(N, C"),
         ((data(1), data(2, 0, 2), 0), ValueError, "with channels"),
         ((data(3), data(2, 3, 1, 1, 1, 2), 0), ValueError, "up to 5-D"),
-        ((data(3), np.ones((4, 3), "int32"), 0), TypeError, "must be floats, not int32"),
+        ((data(3), np.ones((4, 3), "int32"), 0), TypeError, "must be floats or masks, not int32"),
         ((data(3), np.ones((4, 3), "complex64"), 0), TypeError, "complex64 is not supported"),
         ((data(3), np.ma.ones((4, 3)), 0), TypeError, "masked array"),
     ],

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from mge_syncbn.codegen.abi import Argument, Entry
-from mge_syncbn.ir.types import MAX_NDIM
+from mge_syncbn.ir.extents import MAX_NDIM
 from mge_syncbn.runtime.cuda import cuda
 from mge_syncbn.runtime.cuda.device import Gpu
 from mge_syncbn.runtime.kernel import Kernel
@@ -34,14 +34,15 @@ def require_card():
 
 
 def _bytes(buffer, words):
-    return buffer.count(words[:MAX_NDIM], words[Argument.ROWS]) * buffer.dtype.bytes
+    rows = words[Argument.ROWS] if buffer.gathered else 1
+    return rows * buffer.count(words[:MAX_NDIM], words[Argument.GROUPS]) * buffer.dtype.bytes
 
 
 class CopyingKernel:
     """Runs a kernel on copies of host buffers, which keep their alignment and their aliases."""
 
-    def __init__(self, kernel: Kernel, segment):
-        self.kernel, self.segment, self.entry = kernel, segment, Entry(self._checked_run)
+    def __init__(self, kernel: Kernel, fused):
+        self.kernel, self.fused, self.entry = kernel, fused, Entry(self._checked_run)
 
     def _checked_run(self, *arguments):
         """ctypes would print an exception and go on."""
@@ -54,7 +55,7 @@ class CopyingKernel:
     def _run(self, table, arguments, stream, context):
         import torch
 
-        buffers = self.segment.inputs + self.segment.outputs + self.kernel.workspace
+        buffers = self.fused.buffers + self.kernel.workspace
         addresses = list((ctypes.c_uint64 * len(buffers)).from_address(table))
         words = list((ctypes.c_int64 * Argument.NUMBERS).from_address(arguments))
         hosts, copies = {}, {}
@@ -82,7 +83,7 @@ class CopyingGpu(Gpu):
         super().__init__(cuda(0).driver, tuning)
         self.callbacks = []  # programs hold only their addresses
 
-    def compile(self, segment, layout):
-        copying = CopyingKernel(super().compile(segment, layout), segment)
+    def compile(self, fused):
+        copying = CopyingKernel(super().compile(fused), fused)
         self.callbacks.append(copying)
         return copying.kernel._replace(address=ctypes.cast(copying.entry, ctypes.c_void_p).value)

@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 
+from mge_syncbn.ir.extents import Extent
 from mge_syncbn.ir.graph import Graph, write
 from mge_syncbn.ir.interpreter import convert, interpret
 from mge_syncbn.ir.nodes import make, read
-from mge_syncbn.ir.types import Buffer, DType, Extent
+from mge_syncbn.ir.types import Buffer, DType
 from tests.calls import written_graph
 from tests.random_graphs import random_graphs
 from tests.reference import relative_error
@@ -39,7 +40,7 @@ def test_conversions(value, dtype, expected):
 
 def test_sample_reads_along_a_channel_and_is_zero_on_an_empty_one():
     x, out = Buffer("x", DType.FLOAT64, Extent.FULL), Buffer("s", DType.FLOAT64, Extent.CHANNEL)
-    graph = Graph("g", (x,), (write(out, make("sample", read(x), attr=0.7)),))
+    graph = Graph("g", (x,), (write(out, make("sample", read(x), attr=(Extent.CHANNEL, 0.7))),))
     data = np.arange(12.0).reshape(2, 2, 3)
     assert interpret(graph, [data], data.shape)[0].tolist() == [7, 10]
     assert interpret(graph, [data[:0]], (0, 2, 3))[0].tolist() == [0, 0]

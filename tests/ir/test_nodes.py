@@ -4,10 +4,11 @@ import weakref
 
 import pytest
 
+from mge_syncbn.ir.extents import Extent
 from mge_syncbn.ir.graph import Graph, Store, write
 from mge_syncbn.ir.nodes import GraphError, cast, const, make, read, select, substitute, walk
 from mge_syncbn.ir.printer import format_graph
-from mge_syncbn.ir.types import Buffer, DType, Extent, Place
+from mge_syncbn.ir.types import Buffer, DType, Place
 
 X, Y, Z = (Buffer(name, DType.FLOAT32, Extent.FULL) for name in "xyz")
 W = Buffer("w", DType.FLOAT16, Extent.CHANNEL)
@@ -30,7 +31,9 @@ def test_unused_nodes_are_freed():
 def test_types_are_inferred():
     assert repr(w * 2) == "<mul: float64[channel]>"
     assert repr(x > w) == "<gt: bool[full]>"
-    assert repr(make("sum", cast(x, DType.FLOAT32))) == "<sum: float64[channel]>"
+    assert (
+        repr(make("sum", cast(x, DType.FLOAT32), attr=Extent.CHANNEL)) == "<sum: float64[channel]>"
+    )
     assert repr(make("all_reduce", const(1))) == "<all_reduce: float64[scalar]>"
 
 
@@ -43,7 +46,7 @@ def test_types_are_inferred():
         (lambda: x + cast(x, DType.FLOAT32), "operands alike"),
         (lambda: -cast(x, DType.FLOAT16), "float32 or float64"),
         (lambda: select(x, x, x), "needs a condition"),
-        (lambda: make("sum", w), "cannot take a channel"),
+        (lambda: make("sum", w, attr=Extent.CHANNEL), "cannot take a channel"),
         (lambda: make("all_reduce", x), "cannot take a full"),
         (lambda: Graph("g", (X,), (write(X, x),)), "share a name"),
         (lambda: Graph("g", (X,), (write(Y, x), write(Y, -x))), "one place"),
@@ -75,7 +78,7 @@ def test_graphs_that_differ_in_name_alone_are_equal():
 
 
 def test_printer():
-    graph = Graph("centre", (X,), (write(Y, x - make("sum", x) * 0.5),))
+    graph = Graph("centre", (X,), (write(Y, x - make("sum", x, attr=Extent.CHANNEL) * 0.5),))
     assert format_graph(graph).splitlines() == [
         "graph centre",
         "  in  x: float32[full]",

@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 
+from mge_syncbn.ir.extents import Extent, Layout
 from mge_syncbn.ir.graph import Graph, write
 from mge_syncbn.ir.nodes import make, maximum, read, select, stop_gradient
 from mge_syncbn.ir.ops import OPS, Kind
-from mge_syncbn.ir.types import Buffer, DType, Extent, Layout
+from mge_syncbn.ir.types import Buffer, DType
 from mge_syncbn.runtime.operation import Operation
 from tests.calls import InterpretedCall, backward, full_derivative, operation_of
 from tests.random_graphs import random_graphs
@@ -14,9 +15,9 @@ from tests.thread_ranks import on_threads
 STEP = 1e-6
 
 
-def directional_derivatives(operation, inputs, directions, group=None):
+def directional_derivatives(operation, inputs, directions, group=None, groups=1):
     """A random linear function of the outputs, then its first and second derivative."""
-    call = InterpretedCall(inputs[0].shape, Layout.CHANNELS_FIRST, transport=group)
+    call = InterpretedCall(inputs[0].shape, Layout.CHANNELS_FIRST, transport=group, groups=groups)
     slots = call.run(operation, inputs)
     rng = np.random.default_rng(group.rank if group else 0)
     cotangents = [rng.normal(size=output.shape) for output in slots[operation.outputs]]
@@ -30,7 +31,6 @@ def directional_derivatives(operation, inputs, directions, group=None):
         slots, operation = backward(call, derivative, slots, cotangents), derivative.operation
         gradients, cotangents = slots[operation.outputs], []
         for gradient, operand in zip(gradients, derivative.gradients, strict=True):
-            # A scalar's gradient comes as one share per channel.
             cotangents.append(np.resize(along.get(operand, 0.0), gradient.shape))
         totals[order] = sum(map(np.vdot, gradients, cotangents))
         along = (
@@ -41,13 +41,13 @@ def directional_derivatives(operation, inputs, directions, group=None):
     return totals
 
 
-def check_against_differences(operation, shards):
+def check_against_differences(operation, shards, groups=1):
     def at(distance):
         def run(group):
             rng, inputs = np.random.default_rng([1, group.rank]), shards[group.rank]
-            directions = [rng.normal(size=array.shape) for array in inputs]
+            directions = [rng.normal(size=a.shape) * (a.dtype != bool) for a in inputs]
             moved = [a + distance * d for a, d in zip(inputs, directions, strict=True)]
-            return directional_derivatives(operation, moved, directions, group)
+            return directional_derivatives(operation, moved, directions, group, groups)
 
         return sum(on_threads(len(shards), run))
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from mge_syncbn import subgraph
+from mge_syncbn.ir.extents import Layout
 from mge_syncbn.ir.interpreter import interpret
-from mge_syncbn.ir.types import Layout
 from mge_syncbn.ops import Reduce, TypeCvt
 from mge_syncbn.passes.simplify import simplify
 from tests import reference

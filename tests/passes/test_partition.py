@@ -3,16 +3,16 @@ import pytest
 from hypothesis import example, given, settings
 
 from mge_syncbn import subgraph
+from mge_syncbn.ir.extents import Layout
 from mge_syncbn.ir.interpreter import interpret
-from mge_syncbn.ir.types import Layout
 from mge_syncbn.ops import AllReduce, GetVarShape, Reduce, TypeCvt
-from mge_syncbn.passes.fuse import format_fused, fuse
+from mge_syncbn.passes.fuse import format_fused
 from tests.calls import (
     GuardedCall,
     InterpretedCall,
     backward,
+    kernels_of,
     operation_of,
-    segments_of,
     written_graph,
 )
 from tests.random_graphs import RandomGraph, random_graphs
@@ -118,8 +118,8 @@ def test_an_output_is_read_back_only_if_that_loses_no_digits(dtype, passes):
         return (centred, f(TypeCvt(dtype), total)), (True, True)
 
     a, b = inputs = list(np.random.default_rng(0).normal(size=(2, 9, 4)).astype("float32"))
-    (segment,) = segments_of(operation_of(both, inputs))
-    assert fuse(segment).passes == passes
+    (kernel,) = kernels_of(operation_of(both, inputs))
+    assert kernel.passes == passes
     for call_type in (InterpretedCall, GuardedCall):
         ((centred, _),), _ = run_on_ranks(both, [inputs], call_type)
         assert relative_error(centred, a + b - (a + b).mean(0)) < 1e-6
@@ -130,12 +130,12 @@ def test_the_fused_listing():
     def centre(inputs, f, c):
         return (f("-", inputs[0], f(Reduce("mean", axis=0), inputs[0])),), (True,)
 
-    (segment,) = segments_of(operation_of(centre, [np.ones((2, 2))]))
-    assert format_fused(fuse(segment)).splitlines()[4:] == [
+    (kernel,) = kernels_of(operation_of(centre, [np.ones((2, 2))]))
+    assert format_fused(kernel).splitlines()[4:] == [
         "  for each element (1 pass over memory):",
         "    %0: float64[channel] = sum in0",
         "  for each channel:",
-        "    %1: float64[channel] = div %0, size",
+        "    %1: float64[channel] = div %0, size(position)",
         "    forward_state0[0] <- %0",
         "  for each element (2 passes over memory):",
         "    %2: float64[full] = sub in0, %1",

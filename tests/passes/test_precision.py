@@ -2,11 +2,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 
+from mge_syncbn.ir.extents import Extent
 from mge_syncbn.ir.graph import Graph, write
 from mge_syncbn.ir.interpreter import interpret
-from mge_syncbn.ir.nodes import SIZE, make, read, walk
+from mge_syncbn.ir.nodes import read, size_of, summed, walk
 from mge_syncbn.ir.ops import SAMPLE_POSITIONS
-from mge_syncbn.ir.types import Buffer, DType, Extent
+from mge_syncbn.ir.types import Buffer, DType
 from mge_syncbn.passes.precision import assign_precision
 from mge_syncbn.passes.simplify import simplify
 from tests.calls import written_graph
@@ -47,7 +48,7 @@ def test_subtracting_a_mean_loses_no_digits(sign):
     data = (1e5 + np.random.default_rng(0).normal(size=(100, 3))).astype("float32")
 
     def centre(x):
-        mean = make("sum", x) / SIZE
+        mean = summed(x, Extent.CHANNEL) / size_of(Extent.POSITION)
         return x - mean if sign > 0 else mean - x
 
     assert relative_error(run(centre, data), sign * (data - data.mean(0, "float64"))) < 2e-7
@@ -57,10 +58,14 @@ def test_subtracting_a_mean_loses_no_digits(sign):
 def test_an_outlier_where_the_pivot_looks_does_no_harm(position):
     data = np.random.default_rng(0).normal(size=(10_000, 1)).astype("float16")
     data[int(position * len(data))] = 60_000
-    total = run(lambda x: make("sum", x) + make("sum_sqr", x) * 0, data)
+    total = run(
+        lambda x: summed(x, Extent.CHANNEL) + summed(x, Extent.CHANNEL, "sum_sqr") * 0, data
+    )
     assert relative_error(total, data.sum(0, "float64")) < 1e-7
 
 
 def test_the_squares_of_an_infinity_sum_to_infinity():
     data = np.array([[np.inf, np.inf, np.nan], *[[-1, 0, 1]] * 9], "float32")
-    np.testing.assert_equal(run(lambda x: make("sum_sqr", x), data), [np.inf, np.inf, np.nan])
+    np.testing.assert_equal(
+        run(lambda x: summed(x, Extent.CHANNEL, "sum_sqr"), data), [np.inf, np.inf, np.nan]
+    )

@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 from hypothesis import given, strategies
 
+from mge_syncbn.ir.extents import Extent
 from mge_syncbn.ir.graph import Graph, write
 from mge_syncbn.ir.interpreter import interpret
 from mge_syncbn.ir.nodes import const, make, read, rounded
-from mge_syncbn.ir.types import Buffer, DType, Extent
+from mge_syncbn.ir.types import Buffer, DType
 from mge_syncbn.passes.rewrite import rewrite
 from mge_syncbn.passes.simplify import RULES, simplify
 from tests.calls import written_graph
@@ -46,7 +47,15 @@ def test_rewrites(written, simple):
 
 @pytest.mark.parametrize(
     "value",
-    [x * 0, x + 0, x - x, x / x, x * x - w + 2, make("sum", x * w), rounded(x * x, DType.FLOAT16)],
+    [
+        x * 0,
+        x + 0,
+        x - x,
+        x / x,
+        x * x - w + 2,
+        make("sum", x * w, attr=Extent.CHANNEL),
+        rounded(x * x, DType.FLOAT16),
+    ],
 )
 def test_what_must_stay(value):
     assert rewrite([value], RULES) == [value]
@@ -54,5 +63,5 @@ def test_what_must_stay(value):
 
 def test_an_empty_sum_is_zero_whatever_its_factors():
     total = Buffer("total", DType.FLOAT32, Extent.CHANNEL)
-    graph = simplify(Graph("g", (X, W), (write(total, make("sum", x / w)),)))
+    graph = simplify(Graph("g", (X, W), (write(total, make("sum", x / w, attr=Extent.CHANNEL)),)))
     assert interpret(graph, [np.ones((0, 2)), np.array([0, np.nan])], (0, 2))[0].tolist() == [0, 0]

@@ -12,7 +12,7 @@ from mge_syncbn import subgraph
 from mge_syncbn.codegen import jit
 from mge_syncbn.frontends.numpy import ArrayCall
 from mge_syncbn.frontends.subgraphs import subgraph_operation
-from mge_syncbn.ir.types import Layout
+from mge_syncbn.ir.extents import Layout
 from mge_syncbn.runtime.cpu import cpu, thread_count
 from tests import reference
 from tests.calls import assert_results_close, layer_inputs, run_layer

@@ -1,4 +1,4 @@
-"""A fused segment as one native function, which schedules its tasks and runs them on threads."""
+"""A fused kernel as one native function, which schedules its tasks and runs them on threads."""
 
 import functools
 import itertools
@@ -11,12 +11,12 @@ from llvmlite import ir
 from mge_syncbn.codegen.abi import Status, entry_function
 from mge_syncbn.codegen.builder import I32, I64, PTR, VOID, Code, Pointer, Value, Variable
 from mge_syncbn.codegen.cpu import pages
-from mge_syncbn.codegen.cpu.schedule import Host, Schedule, choose_schedule, tile_edge
+from mge_syncbn.codegen.cpu.schedule import Host, Schedule, choose_schedule, locate_tile
 from mge_syncbn.codegen.cpu.sweeps import emit_sweep
 from mge_syncbn.codegen.cpu.task import Task, operand_rows
 from mge_syncbn.codegen.frame import Frame
+from mge_syncbn.ir.extents import Extent
 from mge_syncbn.ir.nodes import Node
-from mge_syncbn.ir.types import Extent, Layout
 from mge_syncbn.passes.fuse import Fused
 
 
@@ -62,13 +62,12 @@ def _compile_quickly(code: Code) -> None:
 class _Emitter:
     """Routines are the functions that a task goes through: arithmetic, sweep, arithmetic, ..."""
 
-    def __init__(self, fused: Fused, layout: Layout, host: Host) -> None:
-        self.fused, self.layout, self.host = fused, layout, host
+    def __init__(self, fused: Fused, host: Host) -> None:
+        self.fused, self.host = fused, host
         self.module = ir.Module()
-        tensors = [buffer for buffer in fused.buffers if buffer.extent is Extent.FULL]
-        self.paged = [b for b in tensors if b in fused.graph.outputs and host.huge_pages]
+        self.paged = [b for b in fused.graph.outputs if b.extent is Extent.FULL and host.huge_pages]
         # A register's worth of the widest tensor. Halves then fill two registers of float32.
-        self.lanes = host.vector_bytes // max((b.dtype.bytes for b in tensors), default=4)
+        self.lanes = host.vector_bytes // fused.lane_bytes
         self.routines: dict[str, bool] = {}  # each routine's name, and whether it is a sweep
         for index, phase in enumerate(fused.phases):
             if phase.stores or phase.sweep.operands:
@@ -84,7 +83,7 @@ class _Emitter:
 
     def _frame(self, code: Code, buffers: Pointer, arguments: Pointer) -> Frame:
         return Frame.of_tables(
-            code, self.layout, self.host.native_half, self.fused.buffers, buffers, arguments
+            code, self.fused.view, self.host.native_half, self.fused.buffers, buffers, arguments
         )
 
     def _open(self, code: Code, job: Pointer) -> tuple[Frame, Schedule]:
@@ -98,10 +97,12 @@ class _Emitter:
         return (schedule.parts * len(self.fused.sums) + operand_rows(self.fused)) * schedule.pitch
 
     def _routine(self, name: str, is_sweep: bool, emit: Callable[[Task], None]) -> None:
-        code = Code(self.module, name, VOID, PTR, PTR, I64, I64, I64)
+        code = Code(self.module, name, VOID, PTR, PTR, I64, I64, I64, I64)
         code.function.attributes.add("noinline")
-        job, *share = code.parameters
-        emit(Task(self.fused, *self._open(code, job), *share))
+        job, block, slab, *share = code.parameters
+        frame, schedule = self._open(code, job)
+        frame.slab = slab if frame.view.slabs else frame.slab
+        emit(Task(self.fused, frame, schedule, block, *share))
         code.ret()
         self.routines[name] = is_sweep
 
@@ -130,10 +131,10 @@ class _Emitter:
                 tile, part = task % schedule.tiles, task // schedule.tiles
                 slot = routine.equals(EVERY_ROUTINE).select(thread, tile)
                 block = blocks + slot * self._block_words(schedule)
-                edges = [tile_edge(frame, schedule, tile + k) for k in (0, 1)]
+                where = locate_tile(frame, schedule, tile)
                 for index, name in enumerate(self.routines):
                     with code.when(routine.equals(EVERY_ROUTINE) | routine.equals(index)):
-                        code.call(name, VOID, job, block, *edges, part)
+                        code.call(name, VOID, job, block, *where, part)
                 claimed.value = counter.fetch_add(1)
         code.ret()
 
@@ -149,7 +150,7 @@ class _Emitter:
         _compile_quickly(code)
         buffers, arguments, _, openmp = code.parameters
         frame = self._frame(code, buffers, arguments)
-        schedule = choose_schedule(frame, self.lanes, self.host.thread_work)
+        schedule = choose_schedule(self.fused, frame, self.lanes, self.host.thread_work)
         is_whole = schedule.parts.equals(1)
         words = is_whole.select(schedule.threads, schedule.tiles) * self._block_words(schedule)
         words += schedule.threads * COUNTER_WORDS
@@ -193,5 +194,5 @@ class _Emitter:
         code.ret(code.constant(I32, Status.DONE))
 
 
-def generate(fused: Fused, layout: Layout, host: Host) -> ir.Module:
-    return _Emitter(fused, layout, host).module
+def generate(fused: Fused, host: Host) -> ir.Module:
+    return _Emitter(fused, host).module

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from mge_syncbn.codegen.builder import I8, I32, Value
 from mge_syncbn.codegen.frame import Frame
-from mge_syncbn.ir.types import Buffer
+from mge_syncbn.ir.types import Buffer, Place
 
 PAGE, HUGE_PAGE = mmap.PAGESIZE, 2 << 20
 MADV_HUGEPAGE, MADV_POPULATE_WRITE = 14, 23  # advice that a kernel lacks is refused harmlessly
@@ -13,8 +13,8 @@ WORTH_POPULATING = 32 * PAGE
 
 
 def _whole_pages(frame: Frame, buffer: Buffer, page: int) -> tuple[Value, Value]:
-    start = frame.pointer(buffer).address()
-    end = start + frame.channels * frame.size * buffer.dtype.bytes
+    start = frame.pointer(Place(buffer)).address()
+    end = start + frame.slabs * frame.channels * frame.size * buffer.dtype.bytes
     return (start + (page - 1)) & -page, end & -page
 
 

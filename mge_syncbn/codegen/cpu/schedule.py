@@ -1,6 +1,6 @@
 """How a call is cut into tasks. The generated code works this out, from the shape it is given.
 
-Channels are cut into *tiles*. Where there are enough tiles to keep the threads busy, one task
+Each slab's channels are cut into *tiles*. Where there are enough to keep the threads busy, one task
 takes a tile through every phase, so that later sweeps find it in cache. Otherwise each tile is
 also cut across the batch into *parts*, and the threads meet after each sweep.
 
@@ -14,7 +14,7 @@ from typing import NamedTuple
 from mge_syncbn.codegen.abi import Argument
 from mge_syncbn.codegen.builder import Value, Variable
 from mge_syncbn.codegen.frame import Frame
-from mge_syncbn.ir.types import Layout
+from mge_syncbn.passes.fuse import Fused
 
 # All in elements.
 TILE_WORK = 1 << 15  # a tile of each tensor fits in L2
@@ -46,16 +46,17 @@ class Host:
 
 class Schedule(NamedTuple):
     threads: Value
-    tiles: Value
+    tiles: Value  # of all slabs
     parts: Value
     spread: Value  # neighbouring columns of one channel: the length of a short NCHW row, or 1
     fold: Value  # rows of the matrix that are read as one, so that few channels fill vectors
     pitch: Value  # the length of a row of a tile's scratch block
 
 
-def goes_along_rows(frame: Frame, lanes: int) -> Value:
-    longest_spread = (frame.batch >= ROWS_TO_SPREAD).select(3 * lanes + 1, lanes)
-    return (frame.inner > longest_spread) & (frame.layout is Layout.CHANNELS_FIRST)
+def goes_along_rows(fused: Fused, frame: Frame, lanes: int) -> Value:
+    """Across short rows, coordinates would have to be worked out lane by lane."""
+    may_spread = (frame.batch >= ROWS_TO_SPREAD) & (not fused.needs_coordinates)
+    return (frame.inner > may_spread.select(3 * lanes + 1, lanes)) & frame.has_rows
 
 
 def _fold(rows: Value, columns: Value, lanes: int) -> Value:
@@ -71,33 +72,38 @@ def _fold(rows: Value, columns: Value, lanes: int) -> Value:
     return (whole_vectors.value > 0).select(whole_vectors.value, any_width.value)
 
 
-def choose_schedule(frame: Frame, lanes: int, thread_work: int) -> Schedule:
-    channels, size = frame.channels, frame.size.at_least(1)
-    along_rows = goes_along_rows(frame, lanes)
-    work = channels * size
+def choose_schedule(fused: Fused, frame: Frame, lanes: int, thread_work: int) -> Schedule:
+    slabs, channels, size = frame.slabs, frame.channels.at_least(1), frame.size.at_least(1)
+    along_rows = goes_along_rows(fused, frame, lanes)
+    work = slabs * channels * size
     threads = (work // thread_work).at_most(frame.argument(Argument.WORKERS)).at_least(1)
-    run = frame.inner.at_least(1) if frame.layout is Layout.CHANNELS_FIRST else frame.code.index(1)
+    run = frame.inner.at_least(1)
     spread = along_rows.select(1, run)
 
     contiguous = (work > PART_WORK).select(CONTIGUOUS_IN_MEMORY, CONTIGUOUS_IN_CACHE)
     tiles = channels.ceil_div((TILE_WORK // size).at_most(WIDEST_TILE // spread).at_least(1))
-    tiles = (tiles.ceil_div(threads) * threads).at_most(channels // contiguous.ceil_div(run))
-    tiles = tiles.at_least(1)
-    width = channels.ceil_div(tiles)
+    tiles = (slabs * tiles).ceil_div(threads) * threads // slabs
+    per_slab = tiles.at_most(channels // contiguous.ceil_div(run)).at_least(1)
+    tiles, width = slabs * per_slab, channels.ceil_div(per_slab)
 
     wanted = threads * (work // (threads * TASK_WORK)).at_least(1).at_most(TASKS_PER_THREAD)
     is_balanced = (tiles >= wanted) | (tiles % threads).equals(0)
     parts = is_balanced.select(1, wanted.ceil_div(tiles))
     parts = parts.at_least((width * size // PART_WORK).at_most(MOST_PARTS))
 
-    fold = _fold((along_rows | (tiles > 1)).select(0, size // spread), channels * spread, lanes)
+    may_fold = ~along_rows & per_slab.equals(1) & (not fused.needs_coordinates)
+    fold = _fold(may_fold.select(size // spread, 0), channels * spread, lanes)
     # The slack covers tiles whose edges moved to a cache line, and keeps threads off each other's.
     pitch = ((width * spread * fold).ceil_div(CACHE_LINE) + 1) * CACHE_LINE
     return Schedule(threads, tiles, parts, spread, fold, pitch)
 
 
-def tile_edge(frame: Frame, schedule: Schedule, tile: Value) -> Value:
-    edge = tile * frame.channels // schedule.tiles
-    if frame.layout is Layout.CHANNELS_FIRST:
-        return edge
-    return (tile < schedule.tiles).select(edge & -CACHE_LINE, edge)
+def locate_tile(frame: Frame, schedule: Schedule, tile: Value) -> tuple[Value, Value, Value]:
+    """Its slab, its first channel, and the one after its last."""
+    per_slab = schedule.tiles // frame.slabs
+
+    def edge(index: Value) -> Value:
+        even = index * frame.channels // per_slab
+        return even if frame.has_rows else (index < per_slab).select(even & -CACHE_LINE, even)
+
+    return tile // per_slab, edge(tile % per_slab), edge(tile % per_slab + 1)

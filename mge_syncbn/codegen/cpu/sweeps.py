@@ -1,7 +1,7 @@
 """The two loop nests that visit every element: along rows, and down columns.
 
 Both read a few *streams* that lie far apart, since one stream cannot keep a core's memory busy.
-Neither uses masked loads or stores, which are slow on some x86 cores and absent on Arm. Sums run
+Neither needs masked loads or stores, which are slow on some x86 cores and absent on Arm. Sums run
 in the dtype of their terms for a bounded stretch, and are then added to float64 partials.
 """
 
@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
+from mge_syncbn.codegen.addressing import Lanes
 from mge_syncbn.codegen.builder import F64, I8, I32, Pointer, Scalar, Value, Variable
 from mge_syncbn.codegen.cpu.schedule import Host, goes_along_rows
 from mge_syncbn.codegen.cpu.task import Task
 from mge_syncbn.codegen.expressions import sweep_cost
 from mge_syncbn.ir.nodes import Node
-from mge_syncbn.ir.types import Layout
 from mge_syncbn.passes.fuse import Sweep
 
 STREAMS = 4
@@ -26,7 +27,16 @@ SHARED_ROW = 128  # vectors in the shortest row that streams share
 LINE_BYTES = 64
 PREFETCH_BYTES = 2048
 
-Visitor = Callable[[list[Value], Value], None]
+
+class Spot(NamedTuple):
+    """Where a vector starts in the slab, and a way to its lanes for those who need them."""
+
+    offset: Value
+    lanes: Callable[[int], Lanes]
+
+
+# Takes each stream's sample and first position, and the length of their stretches.
+Visitor = Callable[[list[tuple[Value, Value]], Value], None]
 
 
 @dataclass
@@ -44,8 +54,8 @@ class Body:
         self.lanes, self._is_past_cache = lanes, is_past_cache
         self.streams = self._most_streams() if is_cheap and not is_past_cache else 1
         self._store = Pointer.store_past_cache if is_past_cache else Pointer.store
-        buffers = sweep.reads + [store.place.buffer for store in sweep.stores]
-        self.pointers = {buffer: self.frame.pointer(buffer) for buffer in buffers}
+        places = sweep.reads + [store.place for store in sweep.stores]
+        self.pointers = {p: self.frame.pointer(p) + self.frame.slab_start for p in places}
         self.partials = {total: task.partials(total, task.part) for total in sweep.sums}
 
     def _most_streams(self) -> int:
@@ -55,33 +65,31 @@ class Body:
         for pointer, value in results.stores:
             self._store(pointer, value)
 
-    def strided(self, offset: Value, gap: Value) -> list[Value]:
-        return [offset + gap * stream for stream in range(self.streams)]
-
-    def compute(
-        self, offsets: Sequence[Value], lanes: int, operands: Mapping[Node, Value]
-    ) -> Results:
+    def compute(self, spots: Sequence[Spot], lanes: int, operands: Mapping[Node, Value]) -> Results:
         results = Results({}, [])
-        for offset in offsets:
-            self._compute_vector(offset, lanes, operands, results)
+        for spot in spots:
+            self._compute_vector(spot, lanes, operands, results)
         return results
 
     def _compute_vector(
-        self, offset: Value, lanes: int, operands: Mapping[Node, Value], results: Results
+        self, spot: Spot, lanes: int, operands: Mapping[Node, Value], results: Results
     ) -> None:
+        offset = spot.offset
         # Inside a network, a lone input has just been written, but a second one is long out of
         # cache. The hardware's prefetchers stop at every page.
         if lanes > 1 and len(self.sweep.reads) > 1:
-            for buffer in self.sweep.reads if self._is_past_cache else self.pointers:
-                ahead = (self.pointers[buffer] + offset).of(I8) + PREFETCH_BYTES
-                ahead.prefetch(for_writing=buffer not in self.sweep.reads)
+            for place in self.sweep.reads if self._is_past_cache else self.pointers:
+                ahead = (self.pointers[place] + offset).of(I8) + PREFETCH_BYTES
+                ahead.prefetch(for_writing=place not in self.sweep.reads)
         values = self.frame.element_values(
-            lanes, operands, lambda buffer: (self.pointers[buffer] + offset).load(lanes)
+            spot.lanes(lanes), operands, lambda place: (self.pointers[place] + offset).load(lanes)
         )
         for total in self.sweep.sums:
             results.sums[total] = values.add_to(results.sums.get(total), *total.args)
         for store in self.sweep.stores:
-            results.stores.append((self.pointers[store.place.buffer] + offset, values(store.value)))
+            results.stores.append(
+                (self.pointers[store.place] + offset, values.to_store(store.value))
+            )
 
 
 class RowSweep(Body):
@@ -96,7 +104,6 @@ class RowSweep(Body):
 
     def emit(self) -> None:
         code, task, frame, streams = self.code, self.task, self.frame, self.streams
-        sample_stride = frame.channels * frame.inner
         each, left_over = frame.batch // streams, frame.batch % streams
         is_long = frame.inner >= SHARED_ROW * self.lanes
         share_of_row = is_long.select((frame.inner - self.lanes) // streams & -self.lanes, 0)
@@ -112,48 +119,59 @@ class RowSweep(Body):
             begin = index % per_row * CHUNK
             rest = in_batch.select(frame.inner, share_of_row) - begin
             length = (rest < 2 * CHUNK).select(rest, CHUNK)
-            gap = in_batch.select(each * sample_stride, share_of_row)
-            with self._channels(0, task.width) as (start, visit):
-                visit(self.strided(start + sample * sample_stride + begin, gap), length)
+            apart = in_batch.select(each, 0), in_batch.select(0, share_of_row)
+            starts = [(sample + apart[0] * k, begin + apart[1] * k) for k in range(streams)]
+            with self._channels(0, task.width) as visit:
+                visit(starts, length)
 
         if streams > 1:
             done = share_of_row * streams
             with (
                 code.when(left_over > 0),
-                self._channels(*task.share(task.width)) as (start, visit),
+                self._channels(*task.share(task.width)) as visit,
                 code.loop(each * streams, frame.batch) as sample,
             ):
-                visit([start + sample * sample_stride + done], frame.inner - done)
+                visit([(sample, done)], frame.inner - done)
 
     @contextmanager
-    def _channels(self, first: Scalar, last: Scalar) -> Iterator[tuple[Value, Visitor]]:
-        """Loop over channels, giving each one's first row and a way to visit stretches of it."""
+    def _channels(self, first: Scalar, last: Scalar) -> Iterator[Visitor]:
+        """Loop over channels, giving a way to visit stretches of each one's rows."""
         code, task, lanes = self.code, self.task, self.lanes
         with code.loop(first, last) as column:
             scalars = task.load_operands(self.sweep, column, 1)
             operands = {node: value.splat(lanes) for node, value in scalars.items()}
             totals = {total: Variable(code.constant(F64, 0, lanes)) for total in self.sweep.sums}
-            yield (task.first + column) * self.frame.inner, partial(self._visit, operands, totals)
+            yield partial(self._visit, task.first + column, operands, totals)
             for total, running in totals.items():
                 self.partials[total][column] += running.value.sum_lanes()
 
     def _visit(
         self,
+        channel: Value,
         operands: Mapping[Node, Value],
         totals: Mapping[Node, Variable],
-        starts: list[Value],
+        starts: list[tuple[Value, Value]],
         length: Value,
     ) -> None:
+        code, frame, lanes = self.code, self.frame, self.lanes
+        offsets = [(n * frame.channels + channel) * frame.inner + begin for n, begin in starts]
+
+        def spots(further: Scalar) -> list[Spot]:
+            points = (frame.point(sample, channel, begin + further) for sample, begin in starts)
+            return [
+                Spot(offset + further, partial(Lanes.in_run, point, frame.view.inner))
+                for offset, point in zip(offsets, points, strict=True)
+            ]
+
         # The second vector overlaps the first by what makes the rest whole vectors. The first is
         # stored last, which keeps that right when an output overwrites an input.
-        code, lanes = self.code, self.lanes
         second = (length - 1) % lanes + 1
-        first = self.compute(starts, lanes, operands)
+        first = self.compute(spots(0), lanes, operands)
         is_own = code.constant(I32, range(lanes)) < second.to(I32).splat(lanes)
         runs = {total: Variable(is_own.select(value, 0)) for total, value in first.sums.items()}
         with code.loop(second, length + 1, RUN * lanes) as begin:
             with code.loop(begin, (begin + RUN * lanes).at_most(length), lanes) as offset:
-                results = self.compute([start + offset for start in starts], lanes, operands)
+                results = self.compute(spots(offset), lanes, operands)
                 for total, value in results.sums.items():
                     runs[total].value += value
                 self.store(results)
@@ -190,13 +208,22 @@ class ColumnSweep(Body):
         task, spread = self.task, self.task.schedule.spread
         stride = self.frame.channels * spread * task.schedule.fold
         with self.code.loop(*rows) as row, self.code.loop(*columns, lanes) as column:
-            offset = row * stride + task.first * spread + column
-            offsets = [offset] if rows_apart is None else self.strided(offset, rows_apart * stride)
-            results = self.compute(offsets, lanes, task.load_operands(self.sweep, column, lanes))
+            own = (
+                [row] if rows_apart is None else [row + rows_apart * k for k in range(self.streams)]
+            )
+            spots = [self._spot(each, task.first * spread + column, stride) for each in own]
+            results = self.compute(spots, lanes, task.load_operands(self.sweep, column, lanes))
             for total, value in results.sums.items():
                 running = self.partials[total] + column
                 running.store(running.load(lanes) + value.to(F64))
             self.store(results)
+
+    def _spot(self, row: Value, column: Value, stride: Value) -> Spot:
+        frame, offset = self.frame, row * stride + column
+        if frame.has_rows:
+            return Spot(offset, partial(frame.lanes_from, offset))
+        point = frame.point(row, column, self.code.index(0))  # its users' rows are not folded
+        return Spot(offset, partial(Lanes.in_run, point, frame.view.channels))
 
 
 def _writes_past_cache(
@@ -207,16 +234,16 @@ def _writes_past_cache(
     stride = frame.channels * spread * task.schedule.fold
     edges = along_rows.select(frame.inner, stride | task.first * spread | task.columns) % lanes
     for store in sweep.stores:
-        edges |= frame.pointer(store.place.buffer).address() % LINE_BYTES
-    moved = frame.channels * frame.size * (sweep.passes * LINE_BYTES // lanes)
+        edges |= (frame.pointer(store.place) + frame.slab_start).address() % LINE_BYTES
+    moved = frame.slabs * frame.channels * frame.size * (sweep.passes * LINE_BYTES // lanes)
     return edges.equals(0) & (moved > host.cached_bytes)
 
 
 def emit_sweep(task: Task, sweep: Sweep, lanes: int, host: Host) -> None:
-    code, along_rows = task.frame.code, goes_along_rows(task.frame, lanes)
+    code, along_rows = task.frame.code, goes_along_rows(task.fused, task.frame, lanes)
 
     def emit(lanes: int, is_past_cache: bool) -> None:
-        if task.frame.layout is Layout.CHANNELS_FIRST:
+        if task.frame.has_rows:
             with code.when(along_rows):
                 RowSweep(task, sweep, lanes, is_past_cache).emit()
         with code.when(~along_rows):

@@ -9,7 +9,6 @@ from mge_syncbn.codegen.conversions import LLVM_TYPES
 from mge_syncbn.codegen.cpu.schedule import Schedule
 from mge_syncbn.codegen.frame import Frame
 from mge_syncbn.ir.nodes import Node
-from mge_syncbn.ir.types import Layout
 from mge_syncbn.passes.fuse import Fused, Phase, Sweep
 
 CHANNEL_LANES = 4
@@ -21,7 +20,7 @@ def operand_rows(fused: Fused) -> int:
 
 @dataclass
 class Task:
-    """Channels `first` to `last`, and one part of the batch.
+    """Channels `first` to `last` of the frame's slab, and one part of the batch.
 
     The tile's scratch block has the columns of the sweep's matrix, or else one per channel. It has
     a row for each operand of the coming sweep, then a row of partial sums for each part and sum.
@@ -82,7 +81,7 @@ class Task:
         """Loop over the columns of `lanes` channels: one start for each, or one for them all."""
         code, spread = self.frame.code, self.schedule.spread
         with code.loop(index * spread, self.columns, self.width * spread) as first:
-            if self.frame.layout is Layout.CHANNELS_LAST:
+            if not self.frame.has_rows:
                 yield [first]
             else:
                 with code.loop(first, first + spread) as column:

@@ -32,7 +32,7 @@ ARRIVALS_TAG = 0xFFF5_FFB3_FF97_0000 - (1 << 64)
 
 
 def small_divmod(number: Value, divisor: Value) -> tuple[Value, Value]:
-    """For numbers that count within a block. A GPU divides 64 bits in a long subroutine."""
+    """For numbers that count threads or blocks. A GPU divides 64 bits in a long subroutine."""
     number, divisor = number.to(I32), divisor.to(I32)
     quotient = number // divisor
     return quotient.to(I64), (number - quotient * divisor).to(I64)

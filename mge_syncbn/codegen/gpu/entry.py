@@ -11,7 +11,6 @@ from mge_syncbn.codegen.frame import Frame
 from mge_syncbn.codegen.gpu.kernel import EVERY_PHASE, argument_count, phase_count
 from mge_syncbn.codegen.gpu.schedule import THREADS, Flavour, Schedule, Scheduler, Tuning, flavours
 from mge_syncbn.codegen.gpu.workspace import Workspace
-from mge_syncbn.ir.types import Layout
 from mge_syncbn.passes.fuse import Fused
 
 MOST_TILES = 2**32 - 1  # more than the driver accepts, so that it refuses rather than wraps
@@ -44,7 +43,7 @@ def _choose(
         function = functions[flavour.name]
         return code.index(function.handle), *scheduler.choose(flavour, function.blocks_per_worker)
 
-    *preferred, general = flavours(fused, frame.layout)
+    *preferred, general = flavours(fused)
     handle, *fields = chosen = [Variable(word) for word in words(general)]
     for flavour in preferred:
         with code.when(scheduler.fits_vector_columns(flavour.lanes)):
@@ -55,7 +54,6 @@ def _choose(
 
 def generate_entry(
     fused: Fused,
-    layout: Layout,
     driver: DriverCalls,
     functions: Mapping[str, Function],
     tuning: Tuning,
@@ -64,11 +62,11 @@ def generate_entry(
     code = entry_function(ir.Module())
     buffers, arguments, stream, _ = code.parameters
     order = fused.buffers + Workspace(fused).buffers
-    frame = Frame.of_tables(code, layout, False, order, buffers, arguments)
+    frame = Frame.of_tables(code, fused.view, False, order, buffers, arguments)
     handle, schedule = _choose(fused, frame, functions, tuning)
 
     # The driver takes the address of each parameter, and has copied them when it returns.
-    words = [frame.pointer(buffer).address() for buffer in order]
+    words = [buffers[index] for index in range(len(order))]
     words += [*(arguments[k] for k in range(argument_count(fused))), *schedule, code.index(0)]
     values, addresses = code.stack(I64, len(words)), code.stack(I64, len(words))
     for index, word in enumerate(words):

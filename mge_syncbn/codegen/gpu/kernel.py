@@ -1,4 +1,4 @@
-"""A fused segment as GPU kernels, one for each flavour.
+"""A fused kernel as GPU functions, one for each flavour.
 
 The last block of a tile to finish a phase's sweep merges the parts' sums, and does the
 next phase's per-channel arithmetic. A launch runs one phase, or all if there is one part.
@@ -14,12 +14,11 @@ from mge_syncbn.codegen.builder import I32, I64, PTR, VOID, Code, Value, Variabl
 from mge_syncbn.codegen.conversions import LLVM_TYPES
 from mge_syncbn.codegen.expressions import Expressions, sweep_cost
 from mge_syncbn.codegen.frame import Frame
-from mge_syncbn.codegen.gpu.block import Block, declare_shared_memory
+from mge_syncbn.codegen.gpu.block import Block, declare_shared_memory, small_divmod
 from mge_syncbn.codegen.gpu.schedule import THREADS, Flavour, Schedule, flavours
 from mge_syncbn.codegen.gpu.sweeps import ColumnSweep, RowSweep
 from mge_syncbn.codegen.gpu.workspace import Workspace
 from mge_syncbn.ir.nodes import Node
-from mge_syncbn.ir.types import Layout
 from mge_syncbn.passes.fuse import Fused, Phase
 
 EVERY_PHASE = -1
@@ -48,7 +47,7 @@ def _resident_blocks(fused: Fused, flavour: Flavour) -> int:
 class KernelEmitter:
     """Its parameters are the buffers, the arguments, the schedule and the phase: 64 bits each."""
 
-    def __init__(self, module: ir.Module, fused: Fused, layout: Layout, flavour: Flavour) -> None:
+    def __init__(self, module: ir.Module, fused: Fused, flavour: Flavour) -> None:
         self.fused, self.flavour, self.workspace = fused, flavour, Workspace(fused)
         buffers = fused.buffers + self.workspace.buffers
         words = argument_count(fused) + len(Schedule._fields) + 1
@@ -61,10 +60,15 @@ class KernelEmitter:
 
         pointers = dict(zip(buffers, code.parameters, strict=False))
         *arguments, phase = code.parameters[len(buffers) :]
-        self.frame = Frame(code, layout, True, pointers.__getitem__, arguments.__getitem__)
+        self.frame = Frame(code, fused.view, True, pointers.__getitem__, arguments.__getitem__)
         self.schedule = Schedule(*arguments[argument_count(fused) :])
         self.block = Block(code, code.index(1) if flavour.follows_rows else self.schedule.width)
-        self.channel = self.block.tile * self.block.width + self.block.column
+        self.tile = self.block.tile
+        if fused.view.slabs:
+            self.frame.slab, self.tile = small_divmod(
+                self.tile, self.schedule.tiles // self.frame.slabs
+            )
+        self.channel = self.tile * self.block.width + self.block.column
         self.has_channel = self.channel < self.frame.channels
         self.is_owner = self.block.member.equals(0) & self.has_channel
 
@@ -81,7 +85,7 @@ class KernelEmitter:
         if not phase.sweep:
             return
         skeleton = RowSweep if self.flavour.follows_rows else ColumnSweep
-        body = skeleton(self.frame, self.block, self.schedule, phase.sweep)
+        body = skeleton(self.frame, self.block, self.schedule, phase.sweep, self.tile)
         body.emit(self.flavour.lanes, operands)
         if phase.sweep.sums:
             sums = self.block.team_sums({node: share.value for node, share in body.shares.items()})
@@ -114,17 +118,18 @@ class KernelEmitter:
         is_complete = Variable(parts.equals(1))
         totals = {node: Variable(value) for node, value in sums.items()}
         with code.when(parts > 1):
-            channel = self.channel.at_most(frame.channels - 1)
+            channel = frame.slab * frame.channels + self.channel.at_most(frame.channels - 1)
+            pitch = frame.slabs * frame.channels
             columns = [self.workspace.partials(frame, k) + channel for k in range(len(sums))]
             with code.when(self.is_owner):
                 for column, value in zip(columns, sums.values(), strict=True):
-                    column[block.part * frame.channels] = value
+                    column[block.part * pitch] = value
             counter = self.workspace.tile_counter(frame, block.tile)
             is_complete.value = block.is_last_of(parts, counter)
             with code.when(is_complete.value):
                 shares = block.share_of_sum(
                     parts,
-                    lambda part: code.join([column[part * frame.channels] for column in columns]),
+                    lambda part: code.join([column[part * pitch] for column in columns]),
                     len(columns),
                     MERGE_UNROLL,
                 )
@@ -156,9 +161,9 @@ class KernelEmitter:
             self.frame.store_small(self.fused.scalar_stores, code.index(0), values)
 
 
-def generate(fused: Fused, layout: Layout) -> ir.Module:
+def generate(fused: Fused) -> ir.Module:
     module = ir.Module()
     declare_shared_memory(module)
-    for flavour in flavours(fused, layout):
-        KernelEmitter(module, fused, layout, flavour)
+    for flavour in flavours(fused):
+        KernelEmitter(module, fused, flavour)
     return module

@@ -1,7 +1,7 @@
 """How a call is cut into blocks. The entry point works this out, from the shape it is given.
 
-Channels are cut into *tiles*, and each tile across the batch into *parts*. A block takes one part
-of one tile. With a single part, one launch takes every tile through every phase.
+Each slab's channels are cut into *tiles*, and each tile across the batch into *parts*. A block
+takes one part of one tile. With a single part, one launch takes every tile through every phase.
 """
 
 from dataclasses import dataclass
@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from mge_syncbn.codegen.builder import Value
 from mge_syncbn.codegen.frame import Frame
-from mge_syncbn.ir.types import Buffer, Extent, Layout
 from mge_syncbn.passes.fuse import Fused
 
 THREADS = 256
@@ -44,7 +43,7 @@ class Flavour(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    tiles: Value
+    tiles: Value  # of all slabs
     parts: Value
     width: Value  # channels in a tile
     steps: Value  # the most that a thread takes in a sweep down columns
@@ -53,32 +52,22 @@ class Schedule(NamedTuple):
     vectors: Value  # in each row, or in each row of a tile
 
 
-def swept_buffers(fused: Fused) -> list[Buffer]:
-    is_swept = any(phase.sweep for phase in fused.phases)
-    return [buffer for buffer in fused.buffers if is_swept and buffer.extent is Extent.FULL]
-
-
-def flavours(fused: Fused, layout: Layout) -> list[Flavour]:
+def flavours(fused: Fused) -> list[Flavour]:
     """In order of preference. The last one takes any shape and alignment."""
-    sizes = [buffer.dtype.bytes for buffer in swept_buffers(fused)]
-    if not sizes:
+    if not any(phase.sweep for phase in fused.phases):
         return [Flavour(False, 1)]
-    lanes = VECTOR_BYTES // max(sizes)
-    in_rows = layout is Layout.CHANNELS_FIRST
-    return [Flavour(False, lanes), Flavour(True, lanes) if in_rows else Flavour(False, 1)]
+    lanes = VECTOR_BYTES // fused.lane_bytes
+    return [Flavour(False, lanes), Flavour(True, lanes) if fused.view.inner else Flavour(False, 1)]
 
 
 class Scheduler:
     def __init__(self, fused: Fused, frame: Frame, workers: Value, tuning: Tuning) -> None:
-        self.frame, self.workers, self.tuning = frame, workers, tuning
-        self.one, tensors = frame.code.index(1), swept_buffers(fused)
-        self.channels = frame.channels.at_least(1)
-        self.elements = frame.channels * frame.size if tensors else frame.code.index(0)
-        in_rows = tensors and frame.layout is Layout.CHANNELS_FIRST
-        self.inner = frame.inner.at_least(1) if in_rows else self.one
-        addresses = frame.code.index(0)
-        for buffer in tensors:
-            addresses |= frame.pointer(buffer).address()
+        self.slabs, self.workers, self.tuning = frame.slabs, workers, tuning
+        self.one, addresses = frame.code.index(1), frame.code.index(0)
+        self.channels, self.inner = frame.channels.at_least(1), frame.inner.at_least(1)
+        self.elements = frame.channels * frame.size  # of a slab
+        for place in fused.swept:
+            addresses |= frame.pointer(place).address()
         self.is_aligned = (addresses % VECTOR_BYTES).equals(0)
 
     def fits_vector_columns(self, lanes: int) -> Value:
@@ -98,10 +87,11 @@ class Scheduler:
         vectors = self.is_aligned.select(covered.at_least(0) // lanes, 0)
         loads = self.elements // (self.channels * self.inner) * (self.inner - vectors * (lanes - 1))
         steps, tuning = loads.ceil_div(THREADS), self.tuning
-        waves = steps * self.channels // (resident * tuning.wave_steps)
+        tiles = self.slabs * self.channels
+        waves = steps * tiles // (resident * tuning.wave_steps)
         blocks = resident * waves.at_least(1).at_most(tuning.most_waves)
-        parts = self._parts(self.channels, steps, blocks)
-        return Schedule(self.channels, parts, self.one, steps, self.inner, self.one, vectors)
+        parts = self._parts(tiles, steps, blocks)
+        return Schedule(tiles, parts, self.one, steps, self.inner, self.one, vectors)
 
     def _columns(self, lanes: int, resident: Value) -> Schedule:
         channels, inner, tuning = self.channels, self.inner, self.tuning
@@ -109,14 +99,14 @@ class Scheduler:
         span = (self.elements < tuning.large_tensor).select(tuning.narrow_tile, WIDEST_TILE)
         even_width = channels.ceil_div(channels.ceil_div(span.ceil_div(inner)))
         width = fold.equals(1).select(even_width.ceil_div(group) * group, channels)
-        tiles, vectors = channels.ceil_div(width), width * inner * fold // lanes
+        tiles, vectors = self.slabs * channels.ceil_div(width), width * inner * fold // lanes
         steps = self.elements.ceil_div(channels * inner * fold * (THREADS // vectors))
         parts = self._parts(tiles, steps, resident)
         return Schedule(tiles, parts, width, steps.ceil_div(parts), inner, fold, vectors)
 
     def _parts(self, tiles: Value, steps: Value, blocks: Value) -> Value:
         parts = (blocks // tiles).at_most(steps // self.tuning.part_steps)
-        parts = parts.at_most(PARTIAL_SUMS // self.channels).at_least(1)
+        parts = parts.at_most(PARTIAL_SUMS // (self.slabs * self.channels)).at_least(1)
         return (steps <= self.tuning.whole_steps).select(1, parts)
 
 

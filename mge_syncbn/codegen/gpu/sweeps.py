@@ -7,13 +7,14 @@ in the dtype of their terms for a bounded stretch, and are then added to float64
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from mge_syncbn.codegen.builder import F64, I32, Value, Variable
+from mge_syncbn.codegen.builder import F64, I32, Pointer, Value, Variable
 from mge_syncbn.codegen.conversions import LLVM_TYPES
 from mge_syncbn.codegen.expressions import sweep_cost
 from mge_syncbn.codegen.frame import Frame
 from mge_syncbn.codegen.gpu.block import Block, small_divmod
 from mge_syncbn.codegen.gpu.schedule import THREADS, Schedule
 from mge_syncbn.ir.nodes import Node
+from mge_syncbn.ir.types import Place
 from mge_syncbn.passes.fuse import Sweep
 
 UNROLL = 4  # loads of each tensor that a thread has in flight
@@ -32,15 +33,18 @@ class Walk(NamedTuple):
     lanes: int
     steps: Value  # this thread's
     most: Value  # a bound on them, which is the same for all threads that meet at barriers
-    advance: Callable[[], Value]  # gives each step's offset in turn
+    advance: Callable[[], Value]  # gives each step's offset in the slab, in turn
 
 
 class Body:
     """A sweep's work on one thread's elements. It loads before it stores, so works in place."""
 
-    def __init__(self, frame: Frame, block: Block, schedule: Schedule, sweep: Sweep) -> None:
+    def __init__(
+        self, frame: Frame, block: Block, schedule: Schedule, sweep: Sweep, tile: Value
+    ) -> None:
+        """`tile` counts within the slab."""
         self.frame, self.block, self.schedule, self.sweep = frame, block, schedule, sweep
-        self.code = frame.code
+        self.code, self.tile, self.slab_start = frame.code, tile, frame.slab_start
         # The last sweep starts on what the sweep before it left in cache.
         self.is_backwards = not sweep.sums
         self.shares = {total: Variable(self.code.constant(F64, 0)) for total in sweep.sums}
@@ -79,20 +83,24 @@ class Body:
             offsets = [walk.advance() for _ in range(count)]
             loaded = [
                 {
-                    b: (frame.pointer(b) + at).load(lanes, lanes * b.dtype.bytes)
-                    for b in self.sweep.reads
+                    place: self._at(place, offset).load(lanes, lanes * place.buffer.dtype.bytes)
+                    for place in self.sweep.reads
                 }
-                for at in offsets
+                for offset in offsets
             ]
             for offset, vectors in zip(offsets, loaded, strict=True):
-                values = frame.element_values(lanes, operands, vectors.__getitem__)
+                values = frame.element_values(
+                    frame.lanes_from(offset, lanes), operands, vectors.__getitem__
+                )
                 for total, so_far in running.items():
                     so_far.value = values.add_to(so_far.value, *total.args)
                 for store in self.sweep.stores:
-                    buffer = store.place.buffer
-                    pointer = frame.pointer(buffer) + offset
-                    pointer.store(values(store.value), lanes * buffer.dtype.bytes)
+                    value, align = values.to_store(store.value), lanes * store.value.dtype.bytes
+                    self._at(store.place, offset).store(value, align)
             left.value -= count
+
+    def _at(self, place: Place, offset: Value) -> Pointer:
+        return self.frame.pointer(place) + (self.slab_start + offset)
 
 
 class RowSweep(Body):
@@ -102,11 +110,14 @@ class RowSweep(Body):
         vectors = self.schedule.vectors
         scalars = self.block.from_owners(operands, [self.code.index(0)])
 
+        def before_vectors(row: Value) -> Value:
+            return -(self.slab_start + row) & lanes - 1
+
         def in_vectors(row: Value, index: Value) -> Value:
-            return ((row + (lanes - 1)) & -lanes) + index * lanes
+            return row + before_vectors(row) + index * lanes
 
         def around_vectors(row: Value, index: Value) -> Value:
-            return row + index + (index < (-row & lanes - 1)).select(0, vectors * lanes)
+            return row + index + (index < before_vectors(row)).select(0, vectors * lanes)
 
         splats = {node: value.splat(lanes) for node, value in scalars.items()}
         self._along_rows(lanes, vectors, in_vectors, splats)
@@ -123,7 +134,7 @@ class RowSweep(Body):
         frame, block = self.frame, self.block
         with self.code.when(per_row > 0):
             first, stride = block.part * THREADS + block.thread, self.schedule.parts * THREADS
-            origin, pitch = block.tile * frame.inner, frame.channels * frame.inner
+            origin, pitch = self.tile * frame.inner, frame.channels * frame.inner
             if self.is_backwards:
                 origin, pitch = origin + (frame.batch - 1) * pitch, -pitch
             row, index = Variable(origin + first // per_row * pitch), Variable(first % per_row)
@@ -154,7 +165,7 @@ class ColumnSweep(Body):
         operands = block.from_owners(operands, [small_divmod(r, block.width)[1] for r in runs])
 
         pitch = frame.channels * schedule.inner * schedule.fold
-        start = block.tile * block.width * schedule.inner + vector * lanes
+        start = self.tile * block.width * schedule.inner + vector * lanes
         rows = (frame.channels * frame.size - start).ceil_div(pitch.at_least(1))
         first, stride = block.part * self._depth + level, schedule.parts * self._depth
         is_active = (level < self._depth) & (start < pitch)

@@ -7,8 +7,9 @@ from mge_syncbn.codegen.builder import I64, Pointer, Value, memory_type
 from mge_syncbn.codegen.conversions import LLVM_TYPES
 from mge_syncbn.codegen.frame import Frame
 from mge_syncbn.codegen.gpu.schedule import PARTIAL_SUMS
+from mge_syncbn.ir.extents import Extent
 from mge_syncbn.ir.nodes import Node, loaded_buffers
-from mge_syncbn.ir.types import Buffer, DType, Extent, Span
+from mge_syncbn.ir.types import Buffer, DType, Place, Span
 from mge_syncbn.passes.fuse import Fused
 
 
@@ -37,22 +38,25 @@ class Workspace:
         if not (self.carried or self.may_overwrite_a_scalar):
             return ()
         span = Span(1 + len(self.carried), self._partial_words + 1)
-        return (Buffer("gpu workspace", DType.FLOAT64, Extent.CHANNEL, pack=span),)
+        return (Buffer("gpu workspace", DType.FLOAT64, self.fused.view.kept, pack=span),)
 
     @property
     def _partial_words(self) -> int:
         return PARTIAL_SUMS * max(len(phase.sweep.sums) for phase in self.fused.phases)
 
+    def _start(self, frame: Frame) -> Pointer:
+        return frame.pointer(Place(self.buffers[0]))
+
     def partials(self, frame: Frame, index: int) -> Pointer:
-        """For a sweep's sum: a row of channels for each part."""
-        return frame.pointer(*self.buffers) + index * PARTIAL_SUMS
+        """For a sweep's sum: a row of every slab's channels for each part."""
+        return self._start(frame) + index * PARTIAL_SUMS
 
     def grid_counter(self, frame: Frame) -> Pointer:
-        return frame.pointer(*self.buffers).of(I64) + self._partial_words
+        return self._start(frame).of(I64) + self._partial_words
 
     def tile_counter(self, frame: Frame, tile: Value) -> Pointer:
         return self.grid_counter(frame) + (tile + 1)
 
     def slot(self, frame: Frame, node: Node, channel: Value) -> Pointer:
-        row = frame.channels * (self.carried.index(node) + 1)
+        row = frame.channels * (frame.slabs * (self.carried.index(node) + 1) + frame.slab)
         return self.tile_counter(frame, row + channel).of(memory_type(LLVM_TYPES[node.dtype]))

@@ -292,7 +292,7 @@ class Flow:
 
 def defer_forward(flow: Flow, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The body of our layers' `forward`."""
-    if len(args) == 1 and not kwargs:
+    if len(args) == 1 and len(kwargs) == int("mask" in kwargs):
         return flow.defer(layer, layer._normalize, args[0], (), kwargs)
     flow.flush()
     return layer._normalize(*flow.values(args), **kwargs)

@@ -11,7 +11,7 @@ from megengine.core.autodiff.grad import Grad
 
 from mge_syncbn.frontends.megengine.placement import Placed
 from mge_syncbn.frontends.megengine.tensors import device_of, dtype_of, known_shape, snapshot
-from mge_syncbn.ir.types import Extent
+from mge_syncbn.ir.extents import Extent
 from mge_syncbn.runtime.operation import Derivative, Shape
 from mge_syncbn.runtime.program import Call
 from mge_syncbn.runtime.tape import Tape, tape_for
@@ -80,10 +80,9 @@ def _backward(
         return apply(placed.backward(derivative), call, operands, like)
 
     gradients = tape.pull_back(kept, cotangents, zeros, run)
-    for index in operation.scalar_operands:
-        if gradients[index] is not None:
-            total, shape = gradients[index].sum(0), placed.shapes[index]
-            gradients[index] = total.reshape(shape) if shape else total
+    if () in placed.shapes:  # no op of ours gives a tensor without axes
+        pairs = zip(gradients, placed.shapes, strict=False)
+        return tuple(g.sum() if shape == () and g is not None else g for g, shape in pairs)
     return tuple(gradients)
 
 

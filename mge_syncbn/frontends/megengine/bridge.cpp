@@ -1,6 +1,7 @@
 // A MegEngine custom op that calls the runner (codegen/runner.py) on MegEngine's own
 // buffers, in the order of its device queue. bridge.py builds this file and writes `Header`.
 #include <algorithm>
+#include <array>
 #include <functional>
 #include <future>
 #include <memory>
@@ -32,15 +33,24 @@ using Entry = int32_t (*)(void** buffers, const int64_t* arguments, void* stream
 constexpr int MAX_NDIM = 5;
 constexpr size_t WORTH_WAITING_FOR = 1 << 16;  // elements
 
+// The sizes of `AXES` in ir/extents.py. An extent has a bit for each.
+using Sizes = std::array<size_t, MAX_NDIM + 1>;
+
 struct Form {
     int64_t dtype;  // an index into DTYPES
     int64_t ndim;   // FULL_SIZE: the shape of the input `shape_source`
-    int64_t axis, per_channel, fixed;  // every other axis has one element
+    int64_t extents[MAX_NDIM];
+    int64_t values, scalars;  // the span that its first axis holds
 
-    size_t count(size_t channels) const { return per_channel * channels + fixed; }
+    size_t size(int axis, const Sizes& sizes) const {
+        size_t product = 1;
+        for (size_t bit = 0; bit < sizes.size(); ++bit)
+            if (extents[axis] >> bit & 1) product *= sizes[bit];
+        return axis ? product : product * values + scalars;
+    }
 };
 constexpr int64_t FULL_SIZE = -1;
-const char* const DTYPES[] = {"float32", "float16", "bfloat16", "int32"};
+const char* const DTYPES[] = {"float32", "float16", "bfloat16", "int32", "uint8"};
 
 // All that stays the same from call to call. It is followed by a Form for each input and output.
 struct Header {
@@ -50,6 +60,7 @@ struct Header {
     int64_t shape_source;  // the input that has the full shape
     int64_t mark;          // the input whose two elements mean an empty batch: see padding.py
     int64_t traced_channels, is_channels_last;  // the former is zero outside a trace
+    int64_t groups;
 
     const Form* forms() const { return reinterpret_cast<const Form*>(this + 1); }
 };
@@ -76,11 +87,20 @@ size_t count(const Shape& shape) {
     return product;
 }
 
-Shape shape_of(const Form& form, const Shape& full, size_t channels) {
+Shape shape_of(const Form& form, const Shape& full, const Sizes& sizes) {
     if (form.ndim == FULL_SIZE) return full;
-    vector<size_t> sizes(form.ndim, 1);
-    sizes[form.axis] = form.count(channels);
-    return Shape(sizes);
+    vector<size_t> shape;
+    for (int axis = 0; axis < form.ndim; ++axis) shape.push_back(form.size(axis, sizes));
+    return Shape(shape);
+}
+
+// With the channels second, and padded with ones.
+vector<int64_t> kernel_shape(const Header& header, const Shape& full) {
+    vector<int64_t> shape(MAX_NDIM, 1);
+    for (size_t axis = 0; axis < full.ndim(); ++axis) shape[axis] = full[axis];
+    const auto first = shape.begin();
+    if (header.is_channels_last) std::rotate(first + 1, first + full.ndim() - 1, first + full.ndim());
+    return shape;
 }
 
 // A traced call meets shapes that Python never saw, so the sizes are checked here.
@@ -89,32 +109,29 @@ void infer_shapes(const vector<Shape>& inputs, const Param& param, vector<Shape>
     const Shape full = inputs[header.shape_source];
     const Form* form = header.forms();
     bool fits = full.ndim() >= 2 && full.ndim() <= MAX_NDIM;
-    const size_t channels = fits ? full[header.is_channels_last ? full.ndim() - 1 : 1] : 0;
-    fits &= !header.traced_channels || channels == size_t(header.traced_channels);
+    const auto shape = fits ? kernel_shape(header, full) : vector<int64_t>(MAX_NDIM);
+    fits &= !header.traced_channels || shape[1] == header.traced_channels;
+    Sizes sizes{size_t(shape[0]), size_t(header.groups), size_t(shape[1] / header.groups)};
+    std::copy(shape.begin() + 2, shape.end(), sizes.begin() + 3);
     for (const Shape& input : inputs) {
         if (form->ndim == FULL_SIZE)
             fits &= input == full;
         else if (form - header.forms() != header.mark)
-            fits &= count(input) == form->count(channels);
+            fits &= count(input) == form->size(0, sizes);
         ++form;
     }
     if (!fits)
         throw std::invalid_argument(
                 "mge_syncbn: this op was traced for " + std::to_string(header.traced_channels) +
                 " channels, and the shapes of its inputs no longer fit that or each other");
-    for (Shape& output : outputs) output = shape_of(*form++, full, channels);
+    for (Shape& output : outputs) output = shape_of(*form++, full, sizes);
 }
 
 std::function<void()> bound_call(
         const vector<Tensor>& inputs, const Param& param, vector<Tensor>& outputs, void* stream) {
     const Header& header = header_of(param);
-    const Shape full = inputs[header.shape_source].shape();
-    vector<int64_t> arguments(MAX_NDIM, 1);
-    const auto shape = arguments.begin();
-    for (size_t axis = 0; axis < full.ndim(); ++axis) shape[axis] = full[axis];
-    if (header.mark >= 0 && inputs[header.mark].size() > 1) shape[0] = 0;
-    if (header.is_channels_last)
-        std::rotate(shape + 1, shape + full.ndim() - 1, shape + full.ndim());
+    vector<int64_t> arguments = kernel_shape(header, inputs[header.shape_source].shape());
+    if (header.mark >= 0 && inputs[header.mark].size() > 1) arguments[0] = 0;
     const auto settings = reinterpret_cast<const int64_t*>(words(param)[1]);
     arguments.insert(arguments.end(), settings, settings + words(param)[2]);
 

@@ -14,12 +14,12 @@ from mge_syncbn.codegen.runner import runner
 from mge_syncbn.frontends.megengine.build import bridge_library
 from mge_syncbn.frontends.megengine.padding import never_empty
 from mge_syncbn.frontends.megengine.reused_ops import ReusedOps
-from mge_syncbn.frontends.megengine.site import EAGER, TRACED, LegOp, Site
-from mge_syncbn.ir.types import Buffer, DType, Extent
-from mge_syncbn.runtime.operation import Shape
+from mge_syncbn.frontends.megengine.site import EAGER, TRACED, LegOp, Pattern, Site
+from mge_syncbn.ir.extents import MAX_NDIM, Extent
+from mge_syncbn.ir.types import Buffer, DType, Span
 from mge_syncbn.runtime.program import Call, Leg, Program
 
-DTYPES = [DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16, DType.INT32]
+DTYPES = [DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16, DType.INT32, DType.BOOL]
 FULL_SIZE = -1
 _MARK = Buffer("empty batch mark", DType.INT32, Extent.SCALAR)
 
@@ -34,30 +34,32 @@ class _Header(NamedTuple):
     mark: int
     traced_channels: int
     is_channels_last: bool
+    groups: int
 
 
 class _Form(NamedTuple):
-    """`Form` in bridge.cpp. It holds no width, since MegEngine keeps every distinct op for good."""
+    """`Form` in bridge.cpp. It holds no size, since MegEngine keeps every distinct op for good."""
 
     dtype: int
     ndim: int = FULL_SIZE
-    axis: int = 0
-    per_channel: int = 0
-    fixed: int = 0
+    axes: Pattern = ()
+    span: Span = Span()
+
+    def words(self) -> tuple[int, ...]:
+        extents = [axis.value for axis in self.axes] + [0] * (MAX_NDIM - len(self.axes))
+        return self.dtype, self.ndim, *extents, self.span.values, self.span.scalars
 
 
-def _form(buffer: Buffer, site: Site, shape: Shape | None = None) -> _Form:
+def _form(buffer: Buffer, site: Site, pattern: Pattern | None = None) -> _Form:
+    if buffer.pack or buffer.dtype not in DTYPES:
+        # MegEngine has no float64, but its bits survive in int32.
+        words = max(buffer.dtype.bytes // 4, 1) * (site.ranks if buffer.gathered else 1)
+        span = Span(words * buffer.span.values, words * buffer.span.scalars)
+        return _Form(DTYPES.index(DType.INT32), 1, (buffer.extent,), span)
     if buffer.extent is Extent.FULL:
         return _Form(DTYPES.index(buffer.dtype))
-    dtype, copies = buffer.dtype, site.ranks if buffer.gathered else 1
-    if buffer.pack:  # MegEngine has no float64, but its bits survive in int32
-        dtype, copies = DType.INT32, copies * dtype.bytes // 4
-    shape = shape or (1,)
-    axis = next((axis for axis, size in enumerate(shape) if size != 1), 0)
-    span = buffer.span
-    return _Form(
-        DTYPES.index(dtype), len(shape), axis, copies * span.per_channel, copies * span.fixed
-    )
+    axes = pattern or (buffer.extent,)
+    return _Form(DTYPES.index(buffer.dtype), len(axes), axes, Span(values=1))
 
 
 @functools.cache
@@ -65,7 +67,7 @@ def _op_name(inputs: tuple[int, ...], outputs: tuple[int, ...]) -> str:
     codes = ("".join(map(str, side)) for side in (inputs, outputs))
     name, dtypes = (
         "MgeSyncBn_" + "_".join(codes),
-        [DTYPES[d].value.encode() for d in inputs + outputs],
+        [DTYPES[d].value.replace("bool", "uint8").encode() for d in inputs + outputs],
     )
     library = bridge_library()
     assert library is not None
@@ -79,7 +81,7 @@ def _op_source(
     header: _Header, inputs: tuple[_Form, ...], outputs: tuple[_Form, ...], size: int, mode: str
 ) -> Callable[[bytes], Any]:
     """Gives the op for any `size` bytes of settings."""
-    address = resident((*header, *(word for form in inputs + outputs for word in form)))
+    address = resident((*header, *(word for form in inputs + outputs for word in form.words())))
     name = _op_name(*(tuple(form.dtype for form in side) for side in (inputs, outputs)))
 
     def make_op(settings_address: int) -> Any:
@@ -92,9 +94,9 @@ def _op_source(
 
 
 def leg_op(
-    program: Program, leg: Leg, site: Site, shapes: Sequence[Shape | None], apply: Any = apply
+    program: Program, leg: Leg, site: Site, patterns: Sequence[Pattern | None], apply: Any = apply
 ) -> LegOp:
-    """`shapes` are those wanted for the leg's small writes, where it matters."""
+    """`patterns` are those wanted for the leg's small writes, where it matters."""
     is_marked = site.mode == TRACED
     needs_shape = all(buffer.extent is not Extent.FULL for buffer in leg.reads)
     like = Buffer("like", site.dtype, Extent.FULL)
@@ -107,14 +109,15 @@ def leg_op(
         mark=len(leg.reads) if is_marked else -1,
         traced_channels=site.channels if is_marked else 0,
         is_channels_last=site.is_nhwc,  # one value per row is channels-last with no axis moved
+        groups=site.groups,
     )
     read = tuple(_form(buffer, site) for buffer in inputs)
-    written = tuple(_form(b, site, shape) for b, shape in zip(leg.writes, shapes, strict=True))
-    size = len(pack_settings(0, 0, 0, 0, [0] * site.number_count))
+    written = tuple(_form(b, site, each) for b, each in zip(leg.writes, patterns, strict=True))
+    size = len(pack_settings(0, 0, 0, 0, 0, [0] * site.number_count))
     op_for = _op_source(header, read, written, size, site.mode)
 
     def run(call: Call, tensors: list[Tensor], like: Tensor) -> Sequence[Tensor]:
         op = op_for(program.settings(call))
         return apply(op, *tensors, like) if needs_shape else apply(op, *tensors)
 
-    return never_empty(run, leg.reads, leg.writes, site) if is_marked else run
+    return never_empty(run, leg, site) if is_marked else run

@@ -8,8 +8,9 @@ from megengine.core.tensor import megbrain_graph
 
 from mge_syncbn.frontends.megengine import bridge
 from mge_syncbn.frontends.megengine.site import EAGER, Site
+from mge_syncbn.ir.extents import Layout
 from mge_syncbn.ir.interpreter import Array, interpret
-from mge_syncbn.ir.types import DType, Layout
+from mge_syncbn.ir.types import DType
 from mge_syncbn.layer import Options, prepare
 from mge_syncbn.runtime.kernel import Device
 from mge_syncbn.runtime.operation import Operation
@@ -38,7 +39,9 @@ def check_device(device: Device, comp_node: str) -> None:
     x, *state = np.random.default_rng(0).uniform(1, 2, (5, *SHAPE)).astype("float32")
     arrays = [x, *(values[0, :, 0, 0] for values in state)]
     x_description, *small = ((array.shape, "float32", comp_node) for array in arrays)
-    operation, numbers = prepare((x_description, None, *small), Options(True, 0.9, 1e-5), False)
+    operation, numbers = prepare(
+        (x_description, None, None, *small), Options(True, 0.9, 1e-5), False
+    )
     layout, channels = Layout.CHANNELS_FIRST, SHAPE[1]
     site = Site(
         comp_node,

@@ -82,11 +82,17 @@ class SyncBatchNorm(Layer, M.SyncBatchNorm):
     def _peers(self) -> AnyGroup:
         return self.group
 
-    def forward(self, inp: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self._normalize(inp, residual)
+    def forward(
+        self, inp: Tensor, residual: Tensor | None = None, *, mask: Tensor | None = None
+    ) -> Tensor:
+        return self._normalize(inp, residual, mask=mask)
 
     def _normalize(
-        self, inp: Tensor, residual: Tensor | None = None, activation: Activation | None = None
+        self,
+        inp: Tensor,
+        residual: Tensor | None = None,
+        activation: Activation | None = None,
+        mask: Tensor | None = None,
     ) -> Tensor:
         weight, bias, mean, var = self.weight, self.bias, self.running_mean, self.running_var
         if self.track_running_stats and not self._track_running_stats_saved:
@@ -100,7 +106,7 @@ class SyncBatchNorm(Layer, M.SyncBatchNorm):
         width = self._stated_width() if sized is None else max(known_shape(sized), default=1)
         options = self._options(training, self.momentum, self.eps, activation, width)
         where = self._peers(), self._setting("backend", "auto"), self._name_in_messages()
-        return normalize(inp, residual, weight, bias, mean, var, options, *where)
+        return normalize(inp, residual, weight, bias, mean, var, options, *where, mask)
 
     def _batch_norm(
         self,

@@ -17,8 +17,8 @@ from megengine.core.tensor.utils import subgraph
 
 from mge_syncbn.frontends.megengine.site import LegOp, Site
 from mge_syncbn.frontends.megengine.tensors import known_shape
-from mge_syncbn.ir.types import Buffer, Extent
-from mge_syncbn.runtime.program import Call
+from mge_syncbn.ir.extents import Extent
+from mge_syncbn.runtime.program import Call, Leg
 
 
 class _Ops(NamedTuple):
@@ -69,21 +69,24 @@ def _with_shape(op: Any, tensor: Tensor) -> Tensor:
     return result
 
 
-def never_empty(run: LegOp, reads: Sequence[Buffer], writes: Sequence[Buffer], site: Site) -> LegOp:
-    """`run` takes the tensors that it `reads`, then the mark."""
+def never_empty(run: LegOp, leg: Leg, site: Site) -> LegOp:
+    """`run` takes the leg's reads, then the mark."""
     ops = _ops(site.comp_node)
 
     def run_padded(call: Call, tensors: list[Tensor], like: Tensor) -> Sequence[Tensor]:
         inputs, padded_like = list(tensors), None
-        for index, buffer in enumerate(reads):
-            if buffer.extent is Extent.FULL:
-                padded_like = inputs[index] = _with_shape(ops.pad, tensors[index])
+        for index, buffer in enumerate(leg.reads):
+            if buffer.extent & Extent.POSITION and not buffer.pack:  # packs were made padded
+                inputs[index] = _with_shape(ops.pad, tensors[index])
+                padded_like = inputs[index] if buffer.extent is Extent.FULL else padded_like
         if padded_like is None:
             padded_like = _with_shape(ops.pad, like)
         outputs = run(call, [*inputs, _with_shape(ops.mark, like)], padded_like)
         return [
-            apply(ops.trim, output, like)[0] if buffer.extent is Extent.FULL else output
-            for buffer, output in zip(writes, outputs, strict=False)
+            output
+            if slot is None or b.extent is not Extent.FULL
+            else apply(ops.trim, output, like)[0]
+            for b, slot, output in zip(leg.writes, leg.slots, outputs, strict=False)
         ]
 
     return run_padded

@@ -9,9 +9,10 @@ import numpy as np
 from megengine import Tensor
 
 from mge_syncbn.frontends.megengine import bridge, portable
-from mge_syncbn.frontends.megengine.site import EAGER, TRACED, LegOp, Site
+from mge_syncbn.frontends.megengine.site import EAGER, TRACED, LegOp, Pattern, Site
 from mge_syncbn.frontends.megengine.tensors import engine_dtype, format_of, in_default_format
-from mge_syncbn.ir.types import DType, Extent
+from mge_syncbn.ir.extents import Extent, tensor_axes
+from mge_syncbn.ir.types import DType
 from mge_syncbn.layer import Description
 from mge_syncbn.runtime.kernel import Device, preferred_layout
 from mge_syncbn.runtime.operation import Derivative, Operation, Shape
@@ -44,9 +45,11 @@ class Placed:
     ) -> Sequence[Tensor]:
         rows = program.rows(call)  # one if the transport adds this program's messages
         if (key := (leg, rows)) not in self._leg_ops:
-            shapes = [*map(dict(enumerate(self.shapes)).get, leg.slots)]  # type: ignore[arg-type]
+            patterns = [*map(self._pattern, leg.slots)]
             route = portable if self.site.device is None else bridge
-            self._leg_ops[key] = route.leg_op(program, leg, self.site._replace(ranks=rows), shapes)
+            self._leg_ops[key] = route.leg_op(
+                program, leg, self.site._replace(ranks=rows), patterns
+            )
         writes = [*self._leg_ops[key](call, reads, like)]
         if self.site.mode != EAGER and leg.message is not None:
             # A transport needs the message's length, which a symbolic trace does not always infer.
@@ -54,13 +57,20 @@ class Placed:
             writes[sent] = writes[sent].reshape(words * leg.writes[sent].span.count(call.shape[1]))
         return writes
 
+    def _pattern(self, slot: int | None) -> Pattern | None:
+        if slot is None or slot >= len(self.shapes) or not (shape := self.shapes[slot]):
+            return None
+        extent = self.operation.slots[slot].extent
+        if extent not in Extent.CHANNEL:
+            return tuple(axis & extent for axis in tensor_axes(self.site.ndim)[-len(shape) :])
+        own = next((axis for axis, size in enumerate(shape) if size != 1), 0)
+        return tuple(extent if axis == own else Extent.SCALAR for axis in range(len(shape)))
+
     def backward(self, derivative: Derivative) -> Placed:
         operation, known = self.operation, dict(enumerate(self.shapes))
-        start, shares = operation.outputs.start, (self.site.channels,)
+        start = operation.outputs.start
         slots = (*derivative.kept, *(start + k for k in derivative.cotangents))
-        gradients = (
-            shares if k in operation.scalar_operands else known[k] for k in derivative.gradients
-        )
+        gradients = (known[k] for k in derivative.gradients)
         return _placed(derivative.operation, self.site, (*map(known.get, slots), *gradients))
 
 
@@ -92,13 +102,14 @@ def place(
         call.transport.size if call.transport else 1,
         len(call.numbers),
         mode,
+        call.groups,
     )
     slots = zip(operation.slots, shapes, strict=False)
     small = [None if buffer.extent is Extent.FULL else each for buffer, each in slots]
     return _placed(operation, site, tuple(small))
 
 
-_dtype_for = functools.cache(DType.of)
+_dtype_for = functools.cache(functools.partial(DType.of, may_be_mask=True))
 
 
 def to_site(placed: Placed, tensors: list[Tensor]) -> list[Tensor]:

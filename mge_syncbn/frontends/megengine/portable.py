@@ -11,13 +11,14 @@ from megengine.core._imperative_rt.core2 import Const, apply
 from megengine.core._imperative_rt.ops import SubgraphBuilder
 from megengine.core.ops import builtin
 
-from mge_syncbn.frontends.megengine.site import EAGER, EXPORTED, LegOp, Site
+from mge_syncbn.frontends.megengine.site import EAGER, EXPORTED, LegOp, Pattern, Site
 from mge_syncbn.frontends.megengine.tensors import FLOAT32, engine_dtype
+from mge_syncbn.ir.extents import Extent, Layout, tensor_axes
 from mge_syncbn.ir.graph import Graph
 from mge_syncbn.ir.interpreter import convert
 from mge_syncbn.ir.nodes import Node, walk
 from mge_syncbn.ir.ops import Kind
-from mge_syncbn.ir.types import Buffer, DType, Extent, Layout, Span
+from mge_syncbn.ir.types import Buffer, DType, Span
 from mge_syncbn.runtime.operation import Shape
 from mge_syncbn.runtime.program import Call, Leg, Program
 
@@ -31,31 +32,41 @@ ARITHMETIC = ("neg", "add", "sub", "mul", "div")
 class Lowering:
     """Values other than plain scalars have the full rank, so that MegEngine broadcasts them.
 
-    A gathered value has one row per rank along its first axis. Conditions are 0 and 1.
+    Where a graph tells groups apart, the channel axis is two. A gathered value has one row per rank
+    along its first axis. Conditions are 0 and 1.
     """
 
-    def __init__(self, segment: Graph, site: Site, shapes: Sequence[Shape | None]) -> None:
+    def __init__(self, segment: Graph, site: Site, patterns: Sequence[Pattern | None]) -> None:
         self.site, self.comp_node = site, CompNode(site.comp_node)
         self.builder = SubgraphBuilder("MgeSyncBn")
         self.memory = {buffer: self.builder.input() for buffer in segment.inputs}
         self.like = self.builder.input()
         self.numbers = [self.builder.input() for _ in range(site.number_count)]
-        self.counts: dict[Span, Var] = {}
+        self.counts: dict[tuple[Span, Extent], Var] = {}
+        self.axes = tensor_axes(site.ndim)
+        extents = (node.attr if node.op == "size" else node.extent for node in segment.nodes)
+        if any(len((extent & Extent.CHANNEL).axes) == 1 for extent in extents):
+            self.axes = (self.axes[0], *Extent.CHANNEL.axes, *self.axes[2:])
         self.stored = {store.place.buffer: store.value for store in segment.stores}
         # A dump of plain inference on images is left open, so that it can fold into a convolution.
         has_statistics = any(b.pack for b in segment.inputs) or any(
             node.kind is Kind.REDUCTION for node in segment.nodes
         )
         has_images = site.layout is Layout.CHANNELS_FIRST
-        self.may_fold = site.mode == EXPORTED and has_images and not has_statistics
+        self.may_fold = (
+            site.mode == EXPORTED
+            and has_images
+            and not has_statistics
+            and len(self.axes) == site.ndim
+        )
         self.values: dict[Node, Var] = {}
         self.have_full_rank: set[Node] = set()
         self._lower_all(segment.values)
 
         outputs = []
-        for buffer, shape in zip(segment.outputs, shapes, strict=True):
+        for buffer, pattern in zip(segment.outputs, patterns, strict=True):
             parts = [self.values[s.value] for s in segment.stores if s.place.buffer == buffer]
-            outputs.append(self._output(buffer, parts, shape))
+            outputs.append(self._output(buffer, parts, pattern))
         self.builder.outputs(outputs)
         self.builder.outputs_has_grad([False] * len(outputs))
 
@@ -67,7 +78,7 @@ class Lowering:
             if node.op in ("load", "broadcast") or self.have_full_rank.intersection(node.args):
                 self.have_full_rank.add(node)
                 if self._needs_fence(node):
-                    value = self._apply(builtin.Dimshuffle(list(range(self.site.ndim))), value)
+                    value = self._apply(builtin.Dimshuffle(list(range(len(self.axes)))), value)
             self.values[node] = value
 
     def _needs_fence(self, node: Node) -> bool:
@@ -103,44 +114,87 @@ class Lowering:
     def _full_shape(self) -> Var:
         return self._apply(builtin.GetVarShape(), self.like)
 
-    def _small_shape(self, extent: Extent, rows: int = 1) -> Shape:
-        width = ANY if extent is Extent.CHANNEL else 1
-        return (rows, width) + (1,) * (self.site.ndim - 2)
-
-    def _count(self, span: Span) -> Var:
+    def _count(self, span: Span, extent: Extent) -> Var:
         """An input, since MegEngine would wait for the device to read a size computed on it."""
-        if span not in self.counts:
-            self.counts[span] = self.builder.input()
-        return self.counts[span]
+        if (span, extent) not in self.counts:
+            self.counts[span, extent] = self.builder.input()
+        return self.counts[span, extent]
+
+    def _length(self, axis: Extent) -> Var:
+        if axis in Extent.CHANNEL:
+            return self._count(Span(values=1), axis)
+        index = tensor_axes(self.site.ndim).index(axis)
+        return self._apply(builtin.GetVarShape(axis=index), self.like)
+
+    def _shape(self, extent: Extent) -> Var:
+        if extent is Extent.FULL and len(self.axes) == self.site.ndim:
+            return self._full_shape()
+        return self._shape_of(tuple(axis & extent for axis in self.axes))
+
+    def _shape_of(self, pattern: Pattern) -> Var:
+        sizes = (self._length(axis) if axis else self._constant([1], "int32") for axis in pattern)
+        return self._apply(
+            builtin.Concat(axis=0, comp_node=self.comp_node), *map(self._flatten, sizes)
+        )
+
+    def _with_extent(self, value: Var, extent: Extent, rows: int = 1) -> Var:
+        own = [axis in extent for axis in self.axes]
+        if extent in Extent.CHANNEL and sum(own) < 2:
+            return self._reshape(value, (rows, *(ANY if is_own else 1 for is_own in own[1:])))
+        if rows > 1:
+            return self._reshape(value, (rows, self.site.groups, ANY, *[1] * (len(own) - 3)))
+        return self._apply(builtin.Reshape(), value, self._shape(extent))
+
+    def _slice(self, value: Var, axis: int, start: Var, stop: Var) -> Var:
+        return self._apply(
+            builtin.Subtensor(items=[(axis, True, True, False, False)]), value, start, stop
+        )
 
     def _sum_axis(self, value: Var, axis: int) -> Var:
         return self._apply(builtin.Reduce(mode="sum", axis=axis, keepdim=True), value)
 
-    def _channel_sum(self, value: Var) -> Var:
+    def _sum(self, node: Node, value: Var) -> Var:
         """One axis at a time, because MegEngine's reduction to a target shape has a race.
 
-        Only along the innermost axis does it add in pairs, so the batch axis is moved there.
+        Only along the innermost axis does it add in pairs, so any other is moved there.
         """
-        for axis in range(self.site.ndim - 1, 1, -1):
-            value = self._sum_axis(value, axis)
-        swap = builtin.Dimshuffle([1, 0, *range(2, self.site.ndim)])
-        return self._apply(swap, self._sum_axis(self._apply(swap, value), 1))
+        innermost = max((k for k, axis in enumerate(self.axes) if axis in node.extent), default=0)
+        for index, axis in reversed(list(enumerate(self.axes))):
+            if axis in node.extent or axis not in node.args[0].extent:
+                continue
+            if index >= innermost:
+                value = self._sum_axis(value, index)
+                continue
+            order = list(range(len(self.axes)))
+            order[index], order[innermost] = innermost, index
+            swap = builtin.Dimshuffle(order)
+            value = self._apply(swap, self._sum_axis(self._apply(swap, value), innermost))
+        return value
 
-    def _dim(self, axis: int) -> Var:
-        return self._cast(self._apply(builtin.GetVarShape(axis=axis), self.like), DType.FLOAT32)
+    def _size(self, extent: Extent) -> Var:
+        lengths = (self._length(axis) for axis in self.axes if axis in extent)
+        factors = (self._cast(length, DType.FLOAT32) for length in lengths)
+        return functools.reduce(functools.partial(self._elementwise, "mul"), factors)
 
-    def _size(self) -> Var:
-        size = self._dim(0)
-        for axis in range(2, self.site.ndim):
-            size = self._elementwise("mul", size, self._dim(axis))
-        return size
-
-    def _finite_mean(self, value: Var) -> Var:
-        mean = self._elementwise("true_div", self._channel_sum(value), self._size())
+    def _finite_mean(self, node: Node, value: Var) -> Var:
+        count = self._size(Extent.FULL - node.extent)
+        mean = self._elementwise("true_div", self._sum(node, value), count)
         is_finite = self._elementwise(
             "lt", self._elementwise("abs", mean), self._constant(math.inf)
         )
         return self._elementwise("switch_gt0", is_finite, mean)
+
+    def _window(self, value: Var, before: int, after: int) -> Var:
+        """Slices of the tensor between two of zeros, which are as wide as it is."""
+        value = self._apply(builtin.Reshape(), value, self._full_shape())
+        zeros = self._apply(builtin.Broadcast(), self._constant([0]), self._full_shape())
+        padded = self._apply(builtin.Concat(axis=1, comp_node=self.comp_node), zeros, value, zeros)
+        reach = self.site.channels - 1
+        for shift in range(-min(before, reach), min(after, reach) + 1):
+            bounds = (self._count(Span(copies, shift), Extent.CHANNEL) for copies in (1, 2))
+            if shift:
+                value = self._elementwise("add", value, self._slice(padded, 1, *bounds))
+        return self._with_extent(value, Extent.FULL)
 
     def _select(self, condition: Var, if_true: Var, if_false: Var) -> Var:
         opposite = self._elementwise("sub", self._constant(1), condition)
@@ -157,17 +211,16 @@ class Lowering:
             value = self._cast(value, DType.FLOAT32)
         if node.is_full and self.may_fold:
             return value
-        if node.is_full:
-            return self._apply(builtin.Reshape(), self._flatten(value), self._full_shape())
-        shape = self._small_shape(node.extent, self.site.ranks if buffer.gathered else 1)
-        if buffer.pack:
-            start = node.attr.offset
-            bounds = map(self._count, (start, start + Span.of(node.extent)))
-            rows = self._reshape(value, (shape[0], ANY))
-            value = self._apply(
-                builtin.Subtensor(items=[(1, True, True, False, False)]), rows, *bounds
+        rows, start = self.site.ranks if buffer.gathered else 1, node.attr.offset
+        if buffer.pack and buffer.extent in Extent.CHANNEL:
+            bounds = (
+                self._count(at, buffer.extent) for at in (start, start + Span.of(node.extent))
             )
-        return self._reshape(self._flatten(value), shape)
+            value = self._slice(self._reshape(value, (rows, ANY)), 1, *bounds)
+        elif buffer.pack:  # it holds no scalars
+            bounds = (self._constant(start.values + k, "int32") for k in (0, 1))
+            value = self._slice(self._reshape(value, (buffer.span.values, ANY)), 0, *bounds)
+        return self._with_extent(self._flatten(value), node.extent, rows)
 
     def _lower(self, node: Node, *args: Var) -> Var:
         match node.op:
@@ -177,27 +230,26 @@ class Lowering:
                 return self._constant(convert(node.attr, DType.FLOAT32))
             case "number":
                 return self.numbers[node.attr]
-            case "dim":
-                return self._dim(node.attr)
             case "size":
-                return self._size()
+                return self._size(node.attr)
             case "cast" if node.dtype not in FLOAT32:
                 return self._cast(self._cast(args[0], node.dtype), DType.FLOAT32)
             case "cast" | "stop_gradient" | "custom_gradient":
                 return args[0]
-            case "broadcast" if node.is_full:
-                return self._apply(builtin.Broadcast(), *args, self._full_shape())
-            case "broadcast":
-                ones = self._apply(builtin.Broadcast(), self._constant([1]), self._count(Span(1)))
-                return self._elementwise(
-                    "mul", *args, self._reshape(ones, self._small_shape(node.extent))
-                )
-            case "sum":
-                return self._channel_sum(*args)
+            case "broadcast" if node.extent not in Extent.CHANNEL:
+                return self._apply(builtin.Broadcast(), *args, self._shape(node.extent))
+            case "broadcast":  # a product keeps a gathered value's rows
+                count = self._count(Span(values=1), node.extent)
+                ones = self._apply(builtin.Broadcast(), self._constant([1]), count)
+                return self._elementwise("mul", *args, self._with_extent(ones, node.extent))
+            case "sum" | "sum_in_runs":
+                return self._sum(node, args[0])
             case "sum_sqr":  # MegEngine's own refuses an empty axis
-                return self._channel_sum(self._elementwise("mul", *args, *args))
+                return self._sum(node, self._elementwise("mul", *args, *args))
             case "typical":
-                return self._finite_mean(*args)
+                return self._finite_mean(node, args[0])
+            case "window":
+                return self._window(args[0], *node.attr)
             case "sum_ranks":
                 return self._sum_axis(args[0], 0)
             case "sqrt":
@@ -217,31 +269,39 @@ class Lowering:
             return self._elementwise(node.op, *((a, b) if node.args[0].op == "const" else (b, a)))
         return self._select(self._elementwise("eq", a, a), self._elementwise(node.op, a, b), a)
 
-    def _output(self, buffer: Buffer, parts: list[Var], shape: Shape | None) -> Var:
+    def _output(self, buffer: Buffer, parts: list[Var], pattern: Pattern | None) -> Var:
         if buffer.pack:
             join = builtin.Concat(axis=0, comp_node=self.comp_node)
             return self._apply(join, *map(self._flatten, parts))
         value = parts[0] if buffer.dtype in FLOAT32 else self._cast(parts[0], buffer.dtype)
-        if buffer.extent is Extent.FULL:
+        if buffer.extent is Extent.FULL and len(self.axes) == self.site.ndim:
             return value
-        return self._reshape(value, shape or (ANY,))
+        if buffer.extent is Extent.FULL:
+            return self._apply(builtin.Reshape(), value, self._full_shape())
+        if pattern is None or buffer.extent in Extent.CHANNEL:
+            return self._reshape(value, tuple(ANY if axis else 1 for axis in pattern or [True]))
+        return self._apply(builtin.Reshape(), value, self._shape_of(pattern))
 
 
 @functools.lru_cache(maxsize=1024)
 def _op(
-    segment: Graph, site: Site, shapes: tuple[Shape | None, ...]
-) -> tuple[object, tuple[Span, ...]]:
-    lowering = Lowering(segment, site, shapes)
+    segment: Graph, site: Site, patterns: tuple[Pattern | None, ...]
+) -> tuple[object, tuple[tuple[Span, Extent], ...]]:
+    lowering = Lowering(segment, site, patterns)
     return lowering.builder.get(), tuple(lowering.counts)
 
 
-def leg_op(program: Program, leg: Leg, site: Site, shapes: Sequence[Shape | None]) -> LegOp:
+def leg_op(program: Program, leg: Leg, site: Site, patterns: Sequence[Pattern | None]) -> LegOp:
     (segment,) = leg.segments
-    # MegEngine keeps every distinct op for good, so one serves all widths and all numbers.
-    patterns = (shape and tuple(1 if size == 1 else ANY for size in shape) for shape in shapes)
-    op, spans = _op(segment, site._replace(channels=ANY), tuple(patterns))
-    reads = [leg.reads.index(buffer) for buffer in segment.inputs]
-    comp_node, sizes = CompNode(site.comp_node), [span.count(site.channels) for span in spans]
+    # MegEngine keeps every distinct op for good, so one serves all numbers, and all widths that
+    # cut no window short.
+    widest = max((max(node.attr) + 1 for node in segment.nodes if node.op == "window"), default=1)
+    op, spans = _op(segment, site._replace(channels=min(site.channels, widest)), tuple(patterns))
+    reads, comp_node = (
+        [leg.reads.index(buffer) for buffer in segment.inputs],
+        CompNode(site.comp_node),
+    )
+    sizes = [span.count(extent.count((1, site.channels), site.groups)) for span, extent in spans]
 
     def run(call: Call, tensors: list[Tensor], like: Tensor) -> Sequence[Tensor]:
         numbers = [Const(number, "float32", comp_node) for number in call.numbers]

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from megengine import Tensor
 
-from mge_syncbn.ir.types import DType, Layout
+from mge_syncbn.ir.extents import Extent, Layout
+from mge_syncbn.ir.types import DType
 from mge_syncbn.runtime.kernel import Device
 from mge_syncbn.runtime.program import Call
 
@@ -14,6 +15,10 @@ EAGER, TRACED, EXPORTED = "eager", "traced", "exported"
 
 # Runs a leg on its reads. The last argument is any tensor of the full shape.
 LegOp = Callable[[Call, list[Tensor], Tensor], Sequence[Tensor]]
+
+
+# A tensor's shape, as the extent that each of its axes counts.
+Pattern = tuple[Extent, ...]
 
 
 class Site(NamedTuple):
@@ -27,3 +32,4 @@ class Site(NamedTuple):
     ranks: int
     number_count: int
     mode: str
+    groups: int = 1

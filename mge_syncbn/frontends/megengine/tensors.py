@@ -33,6 +33,11 @@ def describe(tensor: Tensor) -> Description:
     return shape, dtype_of(tensor), device_of(tensor).logical_name
 
 
+def as_bytes(tensor: Tensor) -> Tensor:
+    """A custom op takes no bool."""
+    return tensor.astype("uint8") if dtype_of(tensor) == np.bool_ else tensor
+
+
 def engine_dtype(dtype: DType) -> Any:
     return bfloat16 if dtype is DType.BFLOAT16 else dtype.value
 

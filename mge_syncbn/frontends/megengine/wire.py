@@ -27,9 +27,10 @@ from mge_syncbn.comm.verdicts import DIGEST_BITS, LateVerdicts, disagreement, sp
 from mge_syncbn.frontends.megengine.placement import place
 from mge_syncbn.frontends.megengine.routes import current_mode, device_for
 from mge_syncbn.frontends.megengine.tensors import describe, dtype_of, known_shape
+from mge_syncbn.ir.extents import Extent
 from mge_syncbn.ir.graph import Graph, Store
 from mge_syncbn.ir.nodes import load, make
-from mge_syncbn.ir.types import Buffer, DType, Extent, Place, Span
+from mge_syncbn.ir.types import Buffer, DType, Place, Span
 from mge_syncbn.runtime.operation import Operation
 from mge_syncbn.runtime.program import Call
 
@@ -83,7 +84,7 @@ def _unpack_op(rows: int, dtype: Any, comp_node: str) -> Any:
 @functools.cache
 def _adding() -> Operation:
     """Adds float64 rows in rank order. Each column counts as a channel."""
-    total = Buffer("total", DType.FLOAT64, Extent.CHANNEL, pack=Span(per_channel=1))
+    total = Buffer("total", DType.FLOAT64, Extent.CHANNEL, pack=Span(values=1))
     rows = replace(total, name="rows", gathered=True)
     value = make("sum_ranks", load(Place(rows), Extent.CHANNEL))
     return Operation(Graph("AddRows", (rows,), (Store(Place(total), value),)))

@@ -14,7 +14,7 @@ from mge_syncbn.frontends.torch.lowering import in_stock_ops
 from mge_syncbn.frontends.torch.step_op import through_op
 from mge_syncbn.frontends.torch.tensors import DTYPES
 from mge_syncbn.frontends.torch.watchers import is_watched
-from mge_syncbn.ir.types import Extent
+from mge_syncbn.ir.extents import Extent
 from mge_syncbn.runtime.operation import Derivative, Mask, Operation
 from mge_syncbn.runtime.program import Call
 from mge_syncbn.runtime.tape import Tape
@@ -50,8 +50,7 @@ class _Recorder:
         self.tracked = len(wanted) - wanted[::-1].index(True)
         # The usual case needs no bookkeeping: one cotangent follows the kept slots.
         self.plain_backward, derivative = None, self.tape.derivative
-        wants_scalar = any(wanted[index] for index in operation.scalar_operands)
-        if derivative and len(operation.slots[operation.results]) == 1 and not wants_scalar:
+        if derivative and len(operation.slots[operation.results]) == 1:
             self.plain_backward = derivative.operation
             self.place = self.tape.placer(derivative, derivative.operation.outputs.start)
 
@@ -117,7 +116,9 @@ def _pull_back(
 
     def zeros(output: int) -> Tensor:
         buffer = operation.graph.outputs[output]
-        shape = call.shape if buffer.extent is Extent.FULL else buffer.span.count(call.shape[1])
+        shape = (
+            call.shape if buffer.extent is Extent.FULL else buffer.count(call.shape, call.groups)
+        )
         return next(filter(torch.is_tensor, cotangents)).new_zeros(
             shape, dtype=DTYPES[buffer.dtype]
         )
@@ -130,7 +131,4 @@ def _pull_back(
         return apply(backward, call, operands, through_op if is_noticed else route)
 
     gradients = tape.pull_back(kept, [*cotangents, *[None] * len(operation.updates)], zeros, run)
-    for index in operation.scalar_operands:
-        if gradients[index] is not None:
-            gradients[index] = gradients[index].sum(0, keepdim=True)
     return (*gradients, None)

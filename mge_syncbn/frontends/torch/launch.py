@@ -16,7 +16,7 @@ from mge_syncbn.frontends.torch.native_op import (
     native_op,
 )
 from mge_syncbn.frontends.torch.private import is_in_backward
-from mge_syncbn.ir.types import Layout
+from mge_syncbn.ir.extents import Layout
 from mge_syncbn.runtime.cpu import cpu
 from mge_syncbn.runtime.kernel import Device
 from mge_syncbn.runtime.operation import Operation
@@ -102,7 +102,7 @@ def launch(
     except Misfit:
         if are_conformed:
             raise
-    ready = conformed(operation, operands, call.shape)
+    ready = conformed(operation, operands, call)
     slots = [*launch(operation, call, ready, in_place, are_conformed=True)]
     for slot, index in _bound(*key).overwrites.items():
         if ready[index] is not operands[index]:

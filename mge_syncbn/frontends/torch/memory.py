@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from mge_syncbn.frontends.torch.tensors import DTYPES
+from mge_syncbn.ir.extents import Extent
+from mge_syncbn.ir.types import Buffer
 from mge_syncbn.runtime.operation import Operation
-from mge_syncbn.runtime.program import Form
+from mge_syncbn.runtime.program import Call
 
 
 class Misfit(ValueError):
@@ -28,18 +30,16 @@ class Allocator:
     A compiler may give an op other strides than it was traced with, and asks the fake op again.
     """
 
-    def __init__(
-        self, operation: Operation, operands: Sequence[Tensor], shape: Sequence[int]
-    ) -> None:
-        self._source, self._shape = operands[0], shape
+    def __init__(self, operation: Operation, operands: Sequence[Tensor], call: Call) -> None:
+        self._source, self._call = operands[0], call
         first = None if operation.first_full is None else operands[operation.first_full]
         self.is_last = first is not None and is_channels_last(first)
         self._like = first if first is not None and is_dense(first, self.is_last) else None
 
-    def empty(self, form: Form) -> Tensor:
-        dtype, shape = DTYPES[form.dtype], self._shape
-        if not form.is_full:
-            return self._source.new_empty(form.per_channel * shape[1] + form.fixed, dtype=dtype)
+    def empty(self, buffer: Buffer) -> Tensor:
+        dtype, shape = DTYPES[buffer.dtype], self._call.shape
+        if buffer.extent is not Extent.FULL:
+            return self._source.new_empty(buffer.count(shape, self._call.groups), dtype=dtype)
         if self._like is not None:
             return torch.empty_like(self._like, dtype=dtype)
         axes = [*range(len(shape))]
@@ -48,15 +48,14 @@ class Allocator:
 
 
 def _check(
-    operation: Operation, index: int, tensor: Tensor, shape: Sequence[int], device: torch.device
+    operation: Operation, index: int, tensor: Tensor, call: Call, device: torch.device
 ) -> None:
     """Front ends check shapes and dtypes first, but autograd and graphs pass on whatever comes."""
-    name, form = operation.operands[index].name, operation.forms[index]
-    count = form.per_channel * shape[1] + form.fixed
-    has_size = (
-        tensor.shape == shape if form.is_full else tensor.numel() == count and tensor.ndim <= 1
-    )
-    if not has_size or tensor.dtype is not DTYPES[form.dtype] or tensor.device != device:
+    buffer = operation.operands[index]
+    name, count = buffer.name, buffer.count(call.shape, call.groups)
+    is_flat = tensor.numel() == count and tensor.ndim <= 1
+    has_size = tensor.shape == call.shape if buffer.extent is Extent.FULL else is_flat
+    if not has_size or tensor.dtype is not DTYPES[buffer.dtype] or tensor.device != device:
         if operation.order:
             raise RuntimeError(
                 "a tensor kept for backward has changed its size, dtype or device since the "
@@ -72,19 +71,17 @@ def _check(
         raise ValueError("running statistics whose channels share memory cannot be updated")
 
 
-def conformed(
-    operation: Operation, operands: Sequence[Tensor], shape: Sequence[int]
-) -> list[Tensor]:
+def conformed(operation: Operation, operands: Sequence[Tensor], call: Call) -> list[Tensor]:
     """Each operand itself if a kernel can read it where it lies, and otherwise a copy."""
     for index, tensor in enumerate(operands):
-        _check(operation, index, tensor, shape, operands[0].device)
-    allocator = Allocator(operation, operands, shape)
+        _check(operation, index, tensor, call, operands[0].device)
+    allocator = Allocator(operation, operands, call)
 
-    def conform(form: Form, tensor: Tensor) -> Tensor:
+    def conform(buffer: Buffer, tensor: Tensor) -> Tensor:
         # Some of autograd's zero gradients have no memory.
         is_plain = not tensor.is_neg() and tensor.data_ptr()
-        if is_plain and is_dense(tensor, form.is_full and allocator.is_last):
+        if is_plain and is_dense(tensor, buffer.extent is Extent.FULL and allocator.is_last):
             return tensor
-        return allocator.empty(form).copy_(tensor)
+        return allocator.empty(buffer).copy_(tensor)
 
-    return [*map(conform, operation.forms, operands)]
+    return [*map(conform, operation.operands, operands)]

@@ -94,11 +94,17 @@ class SyncBatchNorm(Layer, NormBase):
         # Pruning, parametrization and replication move tensors out of those dictionaries.
         return self.weight, self.bias, self.running_mean, self.running_var, self.num_batches_tracked
 
-    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self._normalize(input, residual)
+    def forward(
+        self, input: Tensor, residual: Tensor | None = None, *, mask: Tensor | None = None
+    ) -> Tensor:
+        return self._normalize(input, residual, mask=mask)
 
     def _normalize(
-        self, input: Tensor, residual: Tensor | None = None, activation: Activation | None = None
+        self,
+        input: Tensor,
+        residual: Tensor | None = None,
+        activation: Activation | None = None,
+        mask: Tensor | None = None,
     ) -> Tensor:
         weight, bias, mean, var, count = self._tensors()
         if not self.training:
@@ -111,7 +117,7 @@ class SyncBatchNorm(Layer, NormBase):
         options = self._options(training, self.momentum, self.eps, activation, width)
         group = self._peers() if self.training else ALONE
         return normalize(
-            input, residual, weight, bias, mean, var, count, options, group, self._caller
+            input, residual, weight, bias, mean, var, count, options, group, self._caller, mask
         )
 
     def _batch_norm(

@@ -17,10 +17,12 @@ from llvmlite import ir
 
 from mge_syncbn.codegen import jit
 from mge_syncbn.codegen.abi import ENTRY, Argument, Status, resident
+from mge_syncbn.codegen.addressing import Addressing
 from mge_syncbn.codegen.builder import I32, I64, PTR, VOID, Code, Pointer, Value, Variable
 from mge_syncbn.codegen.runner import runner
-from mge_syncbn.ir.types import MAX_NDIM, Layout
-from mge_syncbn.runtime.program import Form, Leg, Program
+from mge_syncbn.ir.extents import AXES, MAX_NDIM, Extent, Layout
+from mge_syncbn.ir.types import Buffer
+from mge_syncbn.runtime.program import Leg, Program
 
 LIBRARY = torch.library.Library("mge_syncbn", "FRAGMENT")
 LIBTORCH = str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so")
@@ -35,7 +37,7 @@ class _Stack(IntEnum):
     NUMBERS = 1
     BINDING = 2
     STREAM = 3
-    SETTINGS = 4  # the arguments from ROWS up to NUMBERS
+    SETTINGS = 4  # the arguments from GROUPS up to NUMBERS
 
 
 class _Binding(IntEnum):
@@ -53,9 +55,9 @@ class _Binding(IntEnum):
 class _Field(IntEnum):
     DTYPE = 0
     ITEM_BYTES = 1
-    IS_FULL = 2
-    PER_CHANNEL = 3
-    FIXED = 4
+    EXTENT = 2
+    VALUES = 3  # of its span
+    SCALARS = 4
     OVERWRITES = 5  # a read, or -1
 
 
@@ -63,14 +65,15 @@ def binding(program: Program, leg: Leg, overwrites: Mapping[int, int]) -> int:
     """`overwrites` maps slots to the operands that they are written over."""
     operation = program.operation
 
-    def fields(form: Form, slot: Any = None) -> tuple[int, ...]:
-        code = getattr(_libtorch(), f"aoti_torch_dtype_{form.dtype.value}")()
-        return code, form.dtype.bytes, *form[1:], overwrites.get(slot, -1)
+    def fields(buffer: Buffer, slot: Any = None) -> tuple[int, ...]:
+        code = getattr(_libtorch(), f"aoti_torch_dtype_{buffer.dtype.value}")()
+        size = buffer.extent.value, buffer.span.values, buffer.span.scalars
+        return code, buffer.dtype.bytes, *size, overwrites.get(slot, -1)
 
     like = len(leg.reads) if operation.first_full is None else operation.first_full
     counts = (len(operation.operands), len(leg.reads), len(leg.writes))
     header = (leg.table, like, program.layout is Layout.CHANNELS_LAST, *counts)
-    rows = (*map(fields, operation.forms), *map(fields, leg.forms, leg.slots))
+    rows = (*map(fields, operation.operands), *map(fields, leg.writes, leg.slots))
     return resident((*header, *(word for row in rows for word in row)))
 
 
@@ -92,6 +95,8 @@ class _Emitter:
         self.status = Variable(code.index(DECLINED))
         with code.when(self.ndim >= 2):
             self.status.value = (self.sizes[1] > 0).select(Status.DONE, DECLINED)
+        self.arguments = self._arguments()
+        self.addressing = Addressing(code, self.arguments.__getitem__)
         self.buffers = code.growing_stack(
             I64, self.binding[_Binding.READS] + self.binding[_Binding.WRITES]
         )
@@ -134,7 +139,10 @@ class _Emitter:
         return self.binding + (row * len(_Field) + _Binding.FIELDS)
 
     def _count(self, fields: Pointer) -> Value:
-        return fields[_Field.PER_CHANNEL] * self.sizes[1] + fields[_Field.FIXED]
+        count, sizes = fields[_Field.VALUES], self.addressing
+        for axis in AXES:
+            count *= (fields[_Field.EXTENT] & axis.value).equals(0).select(1, sizes.count([axis]))
+        return count + fields[_Field.SCALARS]
 
     def _check_reads(self) -> None:
         code = self.code
@@ -148,7 +156,7 @@ class _Emitter:
 
     def _fits(self, tensor: Value, fields: Pointer) -> Value:
         code, (ndim, sizes, strides) = self.code, self._geometry(tensor)
-        is_full = fields[_Field.IS_FULL] > 0
+        is_full = fields[_Field.EXTENT].equals(Extent.FULL.value)
         is_last = is_full & (self.binding[_Binding.IS_LAST] > 0)
         fits = Variable(is_full.select(ndim.equals(self.ndim), ndim <= 1))
         count, is_dense = Variable(code.index(1)), Variable(fits.value)
@@ -172,7 +180,7 @@ class _Emitter:
         code, flat = self.code, self.code.stack(I64, 2)
         with code.loop(0, self.binding[_Binding.WRITES]) as index:
             fields = self._fields(self.binding[_Binding.CHECKED] + index)
-            made, is_full = Variable(code.index(0)), fields[_Field.IS_FULL] > 0
+            made, is_full = Variable(code.index(0)), fields[_Field.EXTENT].equals(Extent.FULL.value)
             with code.when(fields[_Field.OVERWRITES] >= 0):
                 old = self._item(self.stack[_Stack.TENSORS], fields[_Field.OVERWRITES])
                 made.value = self._ask("aoti_torch_new_tensor_handle", old)
@@ -191,7 +199,7 @@ class _Emitter:
                 )
                 self._call("torch_list_push_back", results, made.value)
 
-    def _run(self) -> None:
+    def _arguments(self) -> Pointer:
         code, numbers = self.code, self.stack[_Stack.NUMBERS]
         count = self._ask("torch_list_size", numbers)
         arguments = code.growing_stack(I64, count + Argument.NUMBERS)
@@ -199,12 +207,15 @@ class _Emitter:
             arguments[Argument.SHAPE + axis] = code.index(1)
         with code.loop(0, self.ndim) as axis_now:
             arguments[axis_now.at_most(MAX_NDIM - 1) + Argument.SHAPE] *= self.sizes[axis_now]
-        for index in range(Argument.NUMBERS - Argument.ROWS):
-            arguments[Argument.ROWS + index] = self.stack[_Stack.SETTINGS + index]
+        for index in range(Argument.NUMBERS - Argument.GROUPS):
+            arguments[Argument.GROUPS + index] = self.stack[_Stack.SETTINGS + index]
         with code.loop(0, count) as number:
             arguments[number + Argument.NUMBERS] = self._item(numbers, number)
-        place = (self.stack[_Stack.STREAM], self.binding[_Binding.TABLE])
-        status = code.call(code.index(runner()), I32, self.buffers, arguments, *place)
+        return arguments
+
+    def _run(self) -> None:
+        code, place = self.code, (self.stack[_Stack.STREAM], self.binding[_Binding.TABLE])
+        status = code.call(code.index(runner()), I32, self.buffers, self.arguments, *place)
         self.status.value = status.to(I64)
 
 
@@ -217,8 +228,8 @@ def native_op() -> Any:
 def _define() -> Any:
     """Defined at its first use, so that an import compiles nothing."""
     LIBRARY.define(
-        "launch(Tensor[] tensors, float[] numbers, int binding, int stream, int rows, int workers, "
-        "int transport, int label) -> (Tensor[], int)"
+        "launch(Tensor[] tensors, float[] numbers, int binding, int stream, int groups, int rows, "
+        "int workers, int transport, int label) -> (Tensor[], int)"
     )
     LIBRARY.impl("launch", torch.library.fallthrough_kernel, "Autograd")
     # A negative view holds the opposite numbers, and the others hold none.

@@ -20,14 +20,14 @@ from mge_syncbn.frontends.torch.native_op import LIBRARY
 from mge_syncbn.frontends.torch.private import is_in_backward
 from mge_syncbn.frontends.torch.transports import OverTorch, traced_transport
 from mge_syncbn.runtime.operation import Operation
-from mge_syncbn.runtime.program import Call, forms_of
+from mge_syncbn.runtime.program import Call
 
 # `updated` are the last operands. An op that exchanges claims to write its graph's
 # `token`, so that no compiler moves it past another. PyTorch's ordered effects would do that too,
 # but they break torch.compile(DistributedDataParallel(model)).
 _PARAMETERS = (
     "str operation, Tensor[] operands, Tensor(a!)[] updated, Tensor(b!)? token, SymInt[] shape, "
-    "float[] numbers, str? group, int ranks, Tensor? caller"
+    "int channel_groups, float[] numbers, str? group, int ranks, Tensor? caller"
 )
 # An op that writes its arguments cannot return a list. So there is an overload for each of these
 # numbers of results, and empty tensors fill it up. No graph within the limits has more.
@@ -59,21 +59,22 @@ def _run(
     updated: list[Tensor],
     token: Tensor | None,
     shape: list[int],
+    channel_groups: int,
     numbers: list[float],
     group: str | None,
     ranks: int,
     caller: Tensor | None,
 ) -> tuple[Tensor, ...]:
     operation, transport = _named(name), traced_transport(group, ranks, operands[0].device)
-    call = Call(tuple(shape), numbers, transport, callers.decode(caller))
+    call = Call(tuple(shape), numbers, transport, callers.decode(caller), channel_groups)
     slots = launch(operation, call, operands + updated)
     return _filled_up([slots[slot] for slot in _made(operation)], count)
 
 
 def _run_fake(count: int, name: str, operands: list[Tensor], *others: Any) -> tuple[Tensor, ...]:
-    operation, (_, _, shape, *_) = _named(name), others
-    allocator, forms = Allocator(operation, operands, shape), forms_of(operation.slots)
-    return _filled_up([allocator.empty(forms[slot]) for slot in _made(operation)], count)
+    operation, (_, _, shape, channel_groups, *_) = _named(name), others
+    allocator = Allocator(operation, operands, Call(shape, groups=channel_groups))
+    return _filled_up([allocator.empty(operation.slots[slot]) for slot in _made(operation)], count)
 
 
 for _count in _COUNTS:
@@ -123,6 +124,7 @@ def through_op(
         [*operands[split:]],
         token,
         [*call.shape],
+        call.groups,
         [*call.numbers],
         group,
         transport.size if transport else 1,

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from mge_syncbn.frontends.torch.in_place import may_overwrite
 from mge_syncbn.frontends.torch.tensors import describe_all
 from mge_syncbn.layer import Options, buffers_for, check_tensors
+from mge_syncbn.variants import BATCH_NORM, GROUP_NORM
 
 _ACTIVATIONS: dict[str, Callable[[Tensor, Any], Tensor]] = {
     "identity": lambda z, _: z,
@@ -26,11 +27,12 @@ _ACTIVATIONS: dict[str, Callable[[Tensor, Any], Tensor]] = {
 
 
 def normalize_with_stock_ops(tensors: Sequence[Any], options: Options) -> Tensor:
+    """No stock op takes a mask, so in training there must be none."""
     x, residual, *_, count = tensors
     if not torch.jit.is_tracing():  # which makes sizes tensors
         check_tensors(describe_all(tensors), options, is_synchronized=False)
         buffers_for([None if tensor is None else tensor.dtype for tensor in tensors], options)
-    weight, bias, mean, var = (t if t is None or t.ndim == 1 else t.view(-1) for t in tensors[2:6])
+    weight, bias, mean, var = (t if t is None or t.ndim == 1 else t.view(-1) for t in tensors[3:7])
     momentum = options.momentum
     if count is not None:
         count.add_(1)
@@ -39,7 +41,11 @@ def normalize_with_stock_ops(tensors: Sequence[Any], options: Options) -> Tensor
         weight = torch.where(weight < 0, -weight, weight) + options.eps
     overwrites = options.is_invertible and may_overwrite(x)
     kept = x.clone() if overwrites else x
-    z = F.batch_norm(kept, mean, var, weight, bias, options.training, momentum or 0.0, options.eps)
+    if options.norm == GROUP_NORM:
+        z = F.group_norm(x, options.groups, weight, bias, options.eps)
+    else:
+        norm = F.batch_norm if options.norm == BATCH_NORM else F.instance_norm
+        z = norm(kept, mean, var, weight, bias, options.training, momentum or 0.0, options.eps)
     if residual is not None:
         z = z + residual
     y = _ACTIVATIONS[str(options.activation)](z, options.activation_param)

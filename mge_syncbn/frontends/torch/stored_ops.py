@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from mge_syncbn.frontends.torch import graph_ops
+from mge_syncbn.variants import BATCH_NORM
 
 _MOST_RESULTS = 8  # y, three new statistics, and four packs that programs take out and never use
 
@@ -15,8 +16,8 @@ def _batch_norm(*arguments: Any) -> list[Tensor]:
     x, residual, weight, bias, mean, var, _, count, _, group, ranks, *options = arguments
     count, mean, var = (None if old is None else old.clone() for old in (count, mean, var))
     is_training, is_invertible = options[0], options[7]
-    tensors = (x.clone() if is_invertible else x, residual, weight, bias, mean, var, count)
-    y = torch.ops.mge_syncbn.layer(*tensors, *options, group, ranks, None, None, "")
+    tensors = (x.clone() if is_invertible else x, residual, None, weight, bias, mean, var, count)
+    y = torch.ops.mge_syncbn.layer(*tensors, *options, BATCH_NORM, 1, group, ranks, None, None, "")
     results = [y, *(new for new in (count, mean, var) if is_training and new is not None)]
     return results + [x.new_empty(0) for _ in range(_MOST_RESULTS - len(results))]
 

@@ -6,9 +6,7 @@ from llvmlite import binding, ir
 
 from mge_syncbn.codegen import jit
 from mge_syncbn.codegen.gpu.kernel import generate
-from mge_syncbn.ir.graph import Graph
-from mge_syncbn.ir.types import Layout
-from mge_syncbn.passes.fuse import fuse
+from mge_syncbn.passes.fuse import Fused
 
 # LLVM ends the process on a name that it does not know. PTX also runs on every later card.
 TARGETS = {f"sm_{number}": number for number in (70, 72, 75, 80, 86, 87, 89, 90, 100, 120)}
@@ -32,6 +30,6 @@ def assemble(module: ir.Module, sm: str) -> str:
     return text
 
 
-def ptx(segment: Graph, layout: Layout, sm: str) -> str:
-    """The kernels of `segment` for a target such as "sm_80"."""
-    return assemble(generate(fuse(segment), layout), sm)
+def ptx(fused: Fused, sm: str) -> str:
+    """For a target such as "sm_80"."""
+    return assemble(generate(fused), sm)

@@ -12,9 +12,7 @@ from mge_syncbn.codegen.gpu.entry import DriverCalls, Function, generate_entry
 from mge_syncbn.codegen.gpu.kernel import generate
 from mge_syncbn.codegen.gpu.schedule import Tuning, flavours
 from mge_syncbn.codegen.gpu.workspace import Workspace
-from mge_syncbn.ir.graph import Graph
-from mge_syncbn.ir.types import Layout
-from mge_syncbn.passes.fuse import fuse
+from mge_syncbn.passes.fuse import Fused
 from mge_syncbn.runtime.cuda.driver import Card
 from mge_syncbn.runtime.kernel import Kernel
 
@@ -34,17 +32,16 @@ class Gpu:
     def __init__(self, driver: Driver, tuning: Tuning) -> None:
         self.driver, self.tuning = driver, tuning
         self.workers = driver.multiprocessors
-        self._kernels: dict[tuple[Graph, Layout], Kernel] = {}
+        self._kernels: dict[Fused, Kernel] = {}
 
-    def compile(self, segment: Graph, layout: Layout) -> Kernel:
-        if (segment, layout) not in self._kernels:
-            fused = fuse(segment)
-            names = [flavour.name for flavour in flavours(fused, layout)]
-            functions = self.driver.load(generate(fused, layout), names)
-            entry = generate_entry(fused, layout, self.driver.calls, functions, self.tuning)
+    def compile(self, fused: Fused) -> Kernel:
+        if fused not in self._kernels:
+            names = [flavour.name for flavour in flavours(fused)]
+            functions = self.driver.load(generate(fused), names)
+            entry = generate_entry(fused, self.driver.calls, functions, self.tuning)
             kernel = Kernel(jit.load(entry, ENTRY), 0, Workspace(fused).buffers)
-            self._kernels[segment, layout] = kernel
-        return self._kernels[segment, layout]
+            self._kernels[fused] = kernel
+        return self._kernels[fused]
 
     def error(self, status: int) -> Exception:
         return self.driver.error("launching a kernel", status)

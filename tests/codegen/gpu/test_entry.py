@@ -8,10 +8,10 @@ import pytest
 from mge_syncbn.codegen.abi import Entry, pack_settings, pack_shape
 from mge_syncbn.codegen.gpu.entry import Function
 from mge_syncbn.codegen.gpu.schedule import PARTIAL_SUMS, Tuning
-from mge_syncbn.ir.types import Extent, Layout
+from mge_syncbn.ir.extents import Extent, Layout
 from mge_syncbn.passes.partition import Exchange
 from mge_syncbn.runtime.cuda.device import Gpu
-from tests.calls import layer_derivative, layer_inputs, prepare_layer
+from tests.calls import kernels_of, layer_derivative, layer_inputs, prepare_layer
 from tests.gpu.simulator import LAUNCH_FAILED, Launch, Simulator
 
 FIRST, LAST = Layout
@@ -46,14 +46,14 @@ def operations(dtype, is_synchronized=False, training=True):
 
 
 def launches_of(operation, shape, layout, offset=0, stream=0, expected_status=0):
-    """`offset` moves the last full-size buffer of each segment."""
+    """`offset` moves the last full-size buffer of each kernel."""
     device = large_card()
     device.driver.launches.clear()
-    for segment in operation.plan.segments:
-        kernel, buffers = device.compile(segment, layout), segment.inputs + segment.outputs
+    for fused in kernels_of(operation, layout=layout):
+        kernel, buffers = device.compile(fused), fused.buffers
         addresses = np.zeros(len(buffers + kernel.workspace), np.uint64)
         addresses[max(k for k, b in enumerate(buffers) if b.extent is Extent.FULL)] = offset
-        arguments = pack_shape(shape) + pack_settings(1, device.workers, 0, 0, (0, 0, 0))
+        arguments = pack_shape(shape) + pack_settings(1, 1, device.workers, 0, 0, (0, 0, 0))
         assert Entry(kernel.address)(addresses.tobytes(), arguments, stream, 0) == expected_status
     assert not device.driver.contexts
     return device.driver.launches

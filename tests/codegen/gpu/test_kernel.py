@@ -13,7 +13,7 @@ from mge_syncbn.codegen.gpu.block import ARRIVALS_TAG
 from mge_syncbn.codegen.gpu.schedule import THREADS, Tuning
 from mge_syncbn.codegen.gpu.sweeps import RUN
 from mge_syncbn.frontends.numpy import ArrayCall
-from mge_syncbn.ir.types import Extent, Layout
+from mge_syncbn.ir.extents import Extent, Layout
 from mge_syncbn.runtime.cuda import CudaError
 from tests.calls import GuardedCall, layer_inputs, prepare_layer, run_layer
 from tests.codegen.test_backends import InPlaceCall, check_layer

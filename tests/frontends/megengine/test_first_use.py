@@ -11,6 +11,7 @@ from megengine import Tensor, jit
 from mge_syncbn.frontends.megengine import routes
 from mge_syncbn.ir.nodes import cast
 from mge_syncbn.module import SyncBatchNorm
+from mge_syncbn.passes.fuse import fuse
 from mge_syncbn.runtime import cuda
 from mge_syncbn.runtime.cpu import cpu
 from tests.frontends.megengine.steps import batch, check_step, forward_and_backward, randomized
@@ -31,10 +32,10 @@ class Card:
     launcher: int = 0
     compiled: list = field(default_factory=list)
 
-    def compile(self, segment, layout):
-        self.compiled.append(segment)
-        values = (cast(value * self.factor, value.dtype) for value in segment.values)
-        return cpu(1).compile(segment.with_values(values), layout)
+    def compile(self, fused):
+        self.compiled.append(fused)
+        values = (cast(value * self.factor, value.dtype) for value in fused.graph.values)
+        return cpu(1).compile(*fuse(fused.graph.with_values(values), fused.view.layout))
 
 
 @pytest.fixture

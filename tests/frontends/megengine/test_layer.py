@@ -12,9 +12,9 @@ from megengine import Parameter, Tensor
 from megengine.autodiff import GradManager
 from megengine.core._imperative_rt import bfloat16
 
+from mge_syncbn.activations import ACTIVATIONS
 from mge_syncbn.functional import sync_batch_norm
 from mge_syncbn.module import InPlaceABN, InPlaceABNSync, NaiveSyncBatchNorm, SyncBatchNorm
-from mge_syncbn.stages import ACTIVATIONS
 from tests.frontends.megengine.steps import (
     STATE,
     as_array,

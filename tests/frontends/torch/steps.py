@@ -32,13 +32,14 @@ def trained(layer):
     return layer
 
 
-def expected_step(layer, xs, dys, residuals=None):
+def expected_step(layer, xs, dys, residuals=None, masks=None):
     """Each rank's `Result`, from the layer's state before the step."""
     return reference.sync_batch_norm(
         list(map(array, xs)),
         *(array(getattr(layer, name)) for name in STATE),
         dys=list(map(array, dys)),
         residuals=residuals and list(map(array, residuals)),
+        masks=masks,
         training=layer.training or layer.running_mean is None,
         momentum=1 - (layer.momentum or 1 / (1 + layer.num_batches_tracked.item())),
         eps=layer.eps,

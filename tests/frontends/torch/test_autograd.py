@@ -9,11 +9,11 @@ from torch.autograd import grad, gradcheck, gradgradcheck
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from mge_syncbn import stages
+from mge_syncbn import activations
 from mge_syncbn.torch import InPlaceABN, SyncBatchNorm, convert_sync_batchnorm, sync_batch_norm
 from tests.frontends.torch.steps import check_step, random, saved_by, trained
 
-ACTIVATIONS = [None, *list(stages.ACTIVATIONS)[1:]]
+ACTIVATIONS = [None, *list(activations.ACTIVATIONS)[1:]]
 
 
 @pytest.mark.parametrize(
