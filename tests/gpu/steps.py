@@ -20,6 +20,8 @@ ROOT = Path(__file__).resolve().parents[2]
 PASSED, NOT_RUN = "passed", "NOT RUN"
 VERDICTS = {0: PASSED, 124: "TIMED OUT", 127: "NOT FOUND", -9: "KILLED", 137: "KILLED"}
 
+BACK_END_SUITE = "tests/codegen/test_backends.py tests/codegen/test_extents.py"
+
 
 class Step(NamedTuple):
     name: str
@@ -33,10 +35,10 @@ def _speed(name, seconds, arguments):
     return Step(name, seconds, ("-m", "bench.gpu", *arguments.split()), is_timing=True)
 
 
-def _tests(name, path, chosen="", wrapper=()):
+def _tests(name, paths, chosen="", wrapper=()):
     # -v names each test as it starts, so a log that is cut short still says what passed.
     options = ("-v", "-rs", "--tb=short", "-p", "no:cacheprovider", "-k", chosen)
-    return Step(name, 200, ("-m", "pytest", *options, path), wrapper)
+    return Step(name, 200, ("-m", "pytest", *options, *paths.split()), wrapper)
 
 
 def _sanitized(tool):
@@ -54,8 +56,8 @@ STEPS = (
     Step("check", 90, ("-m", "mge_syncbn", "check")),
     _speed("speed", 120, "train"),
     _tests("layer", "tests/gpu/test_on_card.py"),
-    _tests("backends", "tests/codegen/test_backends.py", "card and not card-in-parts"),
-    _tests("backends-in-parts", "tests/codegen/test_backends.py", "card-in-parts"),
+    _tests("backends", BACK_END_SUITE, "card and not card-in-parts"),
+    _tests("backends-in-parts", BACK_END_SUITE, "card-in-parts"),
     *map(_sanitized, ("memcheck", "racecheck", "synccheck")),
     _speed("speed-models", 200, "models"),
     _speed("speed-float16", 120, "train --dtype float16"),
