@@ -43,7 +43,7 @@ class Lowering:
         self.like = self.builder.input()
         self.numbers = [self.builder.input() for _ in range(site.number_count)]
         self.counts: dict[tuple[Span, Extent], Var] = {}
-        self.axes = tensor_axes(site.ndim)
+        self.axes = (Extent.SAMPLE, *tensor_axes(site.ndim)[1:])
         extents = (node.attr if node.op == "size" else node.extent for node in segment.nodes)
         if any(len((extent & Extent.CHANNEL).axes) == 1 for extent in extents):
             self.axes = (self.axes[0], *Extent.CHANNEL.axes, *self.axes[2:])
@@ -123,7 +123,7 @@ class Lowering:
     def _length(self, axis: Extent) -> Var:
         if axis in Extent.CHANNEL:
             return self._count(Span(values=1), axis)
-        index = tensor_axes(self.site.ndim).index(axis)
+        index = next(k for k, own in enumerate(tensor_axes(self.site.ndim)) if axis in own)
         return self._apply(builtin.GetVarShape(axis=index), self.like)
 
     def _shape(self, extent: Extent) -> Var:
@@ -173,7 +173,7 @@ class Lowering:
 
     def _size(self, extent: Extent) -> Var:
         lengths = (self._length(axis) for axis in self.axes if axis in extent)
-        factors = (self._cast(length, DType.FLOAT32) for length in lengths)
+        factors = [self._cast(length, DType.FLOAT32) for length in lengths] or [self._constant(1)]
         return functools.reduce(functools.partial(self._elementwise, "mul"), factors)
 
     def _finite_mean(self, node: Node, value: Var) -> Var:

@@ -83,6 +83,14 @@ def test_norms_of_each_sample_at_a_large_mean(backend, is_traced, name, args):
         assert max(map(relative_error, step(x, dy), (y, dx, *rest))) < 1e-5
 
 
+@both_routes
+def test_groups_of_a_matrix(backend):
+    x, dy = batch((5, 12))
+    y, dx, _, *rest = reference.group_norm(x, 3, np.ones(12), np.zeros(12), dy=dy)
+    actual = stepper(layers.GroupNorm(3, 12, backend=backend), False)(x, dy)
+    assert max(map(relative_error, actual, (y, dx, *rest))) < 1e-5
+
+
 @routes
 @pytest.mark.parametrize("size", [4, 15])
 def test_windows(backend, is_traced, size):

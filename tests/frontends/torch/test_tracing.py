@@ -272,12 +272,12 @@ def test_the_schema_that_exported_programs_hold():
     peers = ["group", "ranks", "caller", "anchor", "release"]
     for op in (ops.layer, ops.layer_in_place):
         assert [argument.name for argument in op.default._schema.arguments] == [
-            *("x", "residual", "weight", "bias", "running_mean", "running_var", "count"),
+            *("x", "residual", "mask", "weight", "bias", "running_mean", "running_var", "count"),
             *Options._fields,
             *peers,
         ]
     names = [argument.name for argument in ops.subgraph.default._schema.arguments]
-    assert names == ["body", "inputs", "numbers", *peers]
+    assert names == ["body", "inputs", "numbers", "channel_groups", *peers]
 
 
 @pytest.mark.parametrize("strict", [False, True])
