@@ -96,14 +96,17 @@ class _PlainMasked(nn.BatchNorm1d):
 
 def _exact(usage: Usage, case: Case, inputs: Sequence[Tensor], dy: Tensor) -> Sequence[Tensor]:
     """The results in float64. This zeroes dy where rounding could cross an activation's kink."""
-    case, wide = replace(case, dtype=DType.FLOAT64), [tensor.double() for tensor in inputs]
+    # Contiguous, because PyTorch's instance norm can be wrong for one channels-last sample.
+    *wide, wide_dy = (tensor.double().contiguous() for tensor in (*inputs, dy))
+    case = replace(case, dtype=DType.FLOAT64)
     is_masked = usage.kind == "masked"
     module = _PlainMasked(case.shape[1]) if is_masked else on_torch.module_for(usage, case, False)
     module.to(DEVICE, torch.float64)
     if usage.activation:
-        dy.masked_fill_(sum(wide[1:], module(wide[0])).abs() < KINK, 0)
+        wide_dy.masked_fill_(sum(wide[1:], module(wide[0])).abs() < KINK, 0)
+        dy.copy_(wide_dy)
     layer = on_torch.layer_around(module, STOCK, usage, case)
-    return on_torch.step(layer, usage, wide, dy.double())()
+    return on_torch.step(layer, usage, wide, wide_dy)()
 
 
 def _check(name: str, case: Case, results: Sequence[Tensor], exact: Sequence[Tensor]) -> None:

@@ -38,6 +38,14 @@ def test_it_runs_and_reports(tmp_path, capsys):
 
 
 @needs_framework
+@pytest.mark.parametrize("suite", ["masked", "group-norm", "instance-norm", "lrn", "cross-map"])
+def test_other_layers_and_their_peers_match_float64(suite, tmp_path):
+    assert main([suite, *QUICK, "--shape", "2x64x3x3", "--json", str(tmp_path)]) == 0
+    [table] = json.loads((tmp_path / f"{FRAMEWORK}-{suite}-float32.json").read_text())["tables"]
+    assert [row["wrong"] for row in table["rows"]] == [{}, {}]
+
+
+@needs_framework
 @pytest.mark.parametrize(("index", "name"), list(enumerate(["y", "dx", "dweight", "dbias"])))
 def test_a_wrong_result_is_not_timed(monkeypatch, capsys, tmp_path, index, name):
     framework = load(FRAMEWORK)

@@ -23,6 +23,7 @@ import torch
 from torch import distributed as dist
 from torch import nn
 
+from mge_syncbn import torch as fused
 from mge_syncbn.torch import InPlaceABN, SyncBatchNorm, convert_sync_batchnorm, sync_batch_norm
 
 IS_REHEARSAL = DEVICE == "cpu"
@@ -86,6 +87,34 @@ def test_few_for_the_sanitizer(layout):
     """Every variant, whole and in parts, and the counter of the whole grid."""
     for shape in [(2, 8, 4, 4), (16, 3, 48, 48), (33, 5, 17, 17), (512, 8, 7, 7)]:
         check(shape, "float16", layout, momentum=None)
+
+
+@both_layouts
+def test_other_norms_for_the_sanitizer(layout):
+    """Kernels that loop over samples, and those that read neighbouring channels."""
+    makers = (
+        lambda library: library.GroupNorm(3, 6),
+        lambda library: library.InstanceNorm2d(6, affine=True),
+        lambda library: library.LocalResponseNorm(4, alpha=0.5),
+    )
+    for make in makers:
+        ours, exact = make(fused).to(DEVICE), make(nn).to(DEVICE, torch.float64)
+        for shape in [(2, 6, 4, 4), (3, 6, 17, 17), (2, 6, 96, 96)][: 1 if IS_REHEARSAL else None]:
+            x, dy = inputs(shape, "float32", layout)
+            assert_close(step(ours, x, dy), step(exact, x.double(), dy.double()))
+
+
+@both_layouts
+def test_a_mask_for_the_sanitizer(layout):
+    """With no gradient in the padding, the rest is as if it were cut off."""
+    (x, dy), (ours, exact) = inputs(SPLIT, layout=layout), layers(SPLIT[1])
+    width = SPLIT[3] - 3
+    mask = (torch.arange(SPLIT[3], device=DEVICE) < width).expand_as(x[:, :1])
+    dy[..., width:] = 0
+    ours.register_forward_pre_hook(lambda _, x, __: (x, {"mask": mask}), with_kwargs=True)
+    y, dx, *small = step(ours, x, dy)
+    expected = step(exact, x[..., :width].double(), dy[..., :width].double())
+    assert_close([y[..., :width], dx[..., :width], *small], expected)
 
 
 def test_in_place_abn():
