@@ -43,11 +43,11 @@ $(MEGENGINE)/.installed: pyproject.toml | $(MEGENGINE)/pyvenv.cfg
 	touch $@
 
 $(TORCH)/.installed: pyproject.toml | $(TORCH)/pyvenv.cfg
-	$(UV) pip install --python $(TORCH) --upgrade --editable ".[torch,cuda,test,models]"
+	$(UV) pip install --compile-bytecode --python $(TORCH) --upgrade --editable ".[torch,cuda,test,models]"
 	touch $@
 
 $(OLDEST_TORCH)/.installed: pyproject.toml | $(OLDEST_TORCH)/pyvenv.cfg
-	$(UV) pip install --python $(OLDEST_TORCH) --editable ".[torch,cuda,test,models]" "torch==2.11.*"
+	$(UV) pip install --compile-bytecode --python $(OLDEST_TORCH) --editable ".[torch,cuda,test,models]" "torch==2.11.*"
 	touch $@
 
 # uv finds each Python, and downloads one that the machine lacks.
