@@ -20,7 +20,6 @@ from mge_syncbn.ir.nodes import (
     maximum,
     number,
     read,
-    repeated,
     rounded,
     select,
     size_of,
@@ -77,26 +76,21 @@ class Variant(NamedTuple):
 
 @dataclass(frozen=True)
 class _Sums:
-    """Size, x1s and x2s are taken of *parts*: a rank's channels, or the members of a group."""
+    """Size, x1s and x2s. Only a batch norm's have a mask, or span the ranks."""
 
     stage0: Subgraph
     variant: Variant
     context: Context
     mask: Node | None
 
-    @property
-    def _part(self) -> Extent:
-        return STATISTICS[self.variant.norm] | Extent.CHANNEL
-
     def _plain(self, x: Node) -> list[Node]:
-        part = self._part
-        if self.mask is not None:
-            x = select(self.mask, x, 0)
-        if part is Extent.CHANNEL:
-            size, *moments = self.stage0.inline(self.context, x)
-        else:
-            size, moments = size_of(Extent.SPACE), [summed(x, part), summed(x, part, "sum_sqr")]
-        return [size if self.mask is None else count_where(self.mask, part), *moments]
+        kept = STATISTICS[self.variant.norm]
+        if kept is not Extent.CHANNEL:
+            return [size_of(Extent.FULL - kept), summed(x, kept), summed(x, kept, "sum_sqr")]
+        if self.mask is None:
+            return self.stage0.inline(self.context, x)
+        _, *moments = self.stage0.inline(self.context, select(self.mask, x, 0))
+        return [count_where(self.mask, kept), *moments]
 
     def _weighted(self, x: Node) -> list[Node]:
         size, x1s, x2s = self._plain(x)
@@ -108,28 +102,25 @@ class _Sums:
 
     def _origin(self, x: Node) -> Node:
         if self.variant.centring is Centring.SAMPLE:
-            return make("sample", x, attr=(self._part, SAMPLE_POSITIONS[0]))
+            return make("sample", x, attr=(STATISTICS[self.variant.norm], SAMPLE_POSITIONS[0]))
         # The second term mends the first one's rounding, which a constant channel shows.
         size, total, _ = self._plain(x)
         rough = total / maximum(size, 1)
         return stop_gradient(rough + self._plain(x - rough)[1] / maximum(size, 1))
 
-    def _over_parts(self, value: Node, key: int) -> Node:
-        kept = STATISTICS[self.variant.norm]
-        if kept is Extent.CHANNEL:
-            return self.context.all_reduce(value, key)
-        return repeated(summed(value, kept), self._part - kept - value.extent)
-
     def of(self, x: Node) -> tuple[Node, Node, list[Node]]:
-        """A part's origin, a centre that all share, and size, x1s and x2s of `x - centre`."""
+        """This rank's origin, a centre that all share, and size, x1s and x2s of `x - centre`."""
         origin = centre = const(0) if self.variant.centring is Centring.ZERO else self._origin(x)
         size, x1s, x2s = self._weighted(x - origin if origin.args else x)
-        if origin.args and (self.context.is_synchronized or self.variant.norm == GROUP_NORM):
-            centre = self._over_parts(origin * size, 3) / maximum(self._over_parts(size, 0), 1)
+        if not self.context.is_synchronized:
+            return origin, centre, [size, x1s, x2s]
+        all_reduce = self.context.all_reduce
+        if origin.args:
+            centre = all_reduce(origin * size, 3) / maximum(all_reduce(size, 0), 1)
             shift = origin - centre
             shifted = x1s + size * shift
             x1s, x2s = shifted, x2s + shift * (x1s + shifted)
-        return origin, centre, [self._over_parts(v, k) for k, v in enumerate((size, x1s, x2s))]
+        return origin, centre, [all_reduce(v, key) for key, v in enumerate((size, x1s, x2s))]
 
 
 def _running_updates(

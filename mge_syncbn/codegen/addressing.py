@@ -3,11 +3,11 @@
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from mge_syncbn.codegen.abi import Argument
-from mge_syncbn.codegen.builder import Code, Pointer, Value
+from mge_syncbn.codegen.builder import I64, Code, Pointer, Value
 from mge_syncbn.ir.extents import AXES, MAX_NDIM, Extent
 from mge_syncbn.passes.views import Run
 
@@ -19,15 +19,8 @@ class Lanes(NamedTuple):
     """The points of a vector. They are worked out only for those who ask."""
 
     width: int
-    point: Callable[[int], Point]
+    points: Callable[[Run, int], list[Point]]  # the first so many, as suits a buffer's order
     along: Run | None  # the run in which they are neighbours, if they keep to one
-
-    @staticmethod
-    def in_run(first: Point, along: Run, width: int) -> "Lanes":
-        def point(lane: int) -> Point:
-            return tuple((run, at + lane if lane and run == along else at) for run, at in first)
-
-        return Lanes(width, point, along)
 
     def are_one_in(self, order: Run) -> bool:
         """Whether a buffer with these axes has one element for all of them."""
@@ -35,6 +28,15 @@ class Lanes(NamedTuple):
 
     def are_neighbours_in(self, order: Run) -> bool:
         return self.width == 1 or bool(self.along and order[-len(self.along) :] == self.along)
+
+
+def _stretches(run: Run, order: Run) -> list[Run]:
+    """The parts of `run` that a buffer either lacks, or has as neighbours too."""
+
+    def shift(axis: Extent) -> int | None:
+        return order.index(axis) - run.index(axis) if axis in order else None
+
+    return [tuple(stretch) for _, stretch in itertools.groupby(run, shift)]
 
 
 class Addressing:
@@ -58,21 +60,40 @@ class Addressing:
         """It divides only where the buffer has some of a run's axes, and not others."""
         terms = []
         for run, at in point:
-            # Axes that are neighbours in the buffer too have the same key.
-            keys = [order.index(axis) - k if axis in order else None for k, axis in enumerate(run)]
-            end = 0
-            for key, neighbours in itertools.groupby(keys):
-                start, end = end, end + len([*neighbours])
-                if key is not None:
-                    term = at // self.count(run[end:]) if run[end:] else at
-                    term = term % self.count(run[start:end]) if start else term
-                    terms.append(term * self.count(order[key + end :]))
+            for stretch in _stretches(run, order):
+                if stretch[0] in order:
+                    inner = run[run.index(stretch[-1]) + 1 :]
+                    term = at // self.count(inner) if inner else at
+                    term = term if stretch[0] is run[0] else term % self.count(stretch)
+                    terms.append(term * self.count(order[order.index(stretch[-1]) + 1 :]))
         return functools.reduce(operator.add, terms or [self.code.index(0)])
+
+    def neighbours(self, fixed: Point, runs: Sequence[Run], at: Value, count: int) -> list[Point]:
+        """Points from index `at` into `runs` on. Carrying takes less time than dividing again."""
+        sizes, digits = [self.count(run) for run in runs[1:]], [at]
+        for size in reversed(sizes):
+            digits[:1] = digits[0] // size, digits[0] % size
+        points = [(*fixed, *zip(runs, digits, strict=True))]
+        while len(points) < count:
+            digits[-1] += 1
+            for k, size in reversed([*enumerate(sizes)]):
+                carries = digits[k + 1].equals(size)
+                digits[k] += carries.to(I64, signed=False)
+                digits[k + 1] = carries.select(0, digits[k + 1])
+            points.append((*fixed, *zip(runs, digits, strict=True)))
+        return points
+
+    def lanes_along(self, fixed: Point, run: Run, first: Value, width: int) -> Lanes:
+        def points(order: Run, count: int) -> list[Point]:
+            return self.neighbours(fixed, _stretches(run, order) or [run], first, count)
+
+        return Lanes(width, points, run)
 
     def indices(self, order: Run, lanes: Lanes) -> list[Value]:
         """Each lane's, or the first one's if that says it all."""
         is_plain = lanes.are_one_in(order) or lanes.are_neighbours_in(order)
-        return [self.index(order, lanes.point(k)) for k in range(1 if is_plain else lanes.width)]
+        points = lanes.points(order, 1 if is_plain else lanes.width)
+        return [self.index(order, point) for point in points]
 
     def load(self, buffer: Pointer, order: Run, lanes: Lanes) -> Value:
         """One value, if it serves every lane."""

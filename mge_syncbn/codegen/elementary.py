@@ -18,6 +18,7 @@ class Format:
     log_terms: int
     erf_limit: float  # from here on, erf rounds to 1
     erf_terms: Sequence[float]
+    sigmoid_terms: Sequence[float]  # of exp near zero
 
 
 # Minimax fits of -log(1 - erf(x)) / x up to the limit, weighted by their effect on erf(x).
@@ -34,11 +35,13 @@ ERF_TERMS_64 = (
     7.627662016234465e-09, -3.1162391142169216e-09, 6.7446900248074e-10, -9.461573626661336e-11,
     8.64329944239495e-12, -4.712114441391413e-13, 1.1691589502917862e-14,
 )
+# A minimax fit of exp(x) for |x| < ln(2) / 2, with a relative error under 2 ** -23.
+EXP_TERMS_32 = (1, 0.9999997, 0.49999148, 0.16667639, 0.04189816, 0.008290272)
 # fmt: on
 
 FORMATS = {
-    F32: Format(I32, 23, 127, 7, 5, 4, ERF_TERMS_32),
-    F64: Format(I64, 52, 1023, 13, 11, 6, ERF_TERMS_64),
+    F32: Format(I32, 23, 127, 7, 5, 4, ERF_TERMS_32, EXP_TERMS_32),
+    F64: Format(I64, 52, 1023, 13, 11, 6, ERF_TERMS_64, [1 / math.factorial(k) for k in range(14)]),
 }
 
 # ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
@@ -94,9 +97,15 @@ def expm1(x: Value) -> Value:
 
 def sigmoid(x: Value) -> Value:
     """Beside 1, exp needs no subnormal results, and may reach infinity a little early."""
-    bias = FORMATS[x.element].bias
-    exponent, series = _split_exp((-x).at_least(-64).at_most((bias + 1) * math.log(2)))
-    return 1 / (series + 1).fma(_power_of_two(exponent), 1)
+    form = FORMATS[x.element]
+    x = x.at_most(64).at_least(-(form.bias + 1) * math.log(2))
+    # Adding this rounds to a whole number, and leaves its biased exponent in the lowest bits.
+    shifter = 1.5 * 2.0**form.fraction_bits + form.bias
+    shifted = x.fma(-1 / math.log(2), shifter)
+    exponent = shifted - shifter
+    rest = exponent.fma(-LN2_LOW, exponent.fma(-LN2_HIGH, -x))
+    scale = (shifted.bitcast(form.integer) << form.fraction_bits).bitcast(x.element)
+    return 1 / _polynomial(rest, form.sigmoid_terms).fma(scale, 1)
 
 
 def _moderate_expm1(x: Value) -> Value:

@@ -13,7 +13,7 @@ from mge_syncbn.ir.extents import Extent
 from mge_syncbn.ir.graph import Store
 from mge_syncbn.ir.nodes import Node, small_operands, walk
 from mge_syncbn.ir.types import Buffer, Place, Span
-from mge_syncbn.passes.views import View
+from mge_syncbn.passes.views import Run, View
 
 Leaf = Callable[[Node], Value]
 
@@ -69,30 +69,25 @@ class Frame:
     def slab_start(self) -> Value:
         return self.slab * (self.channels * self.size)
 
-    def point(self, sample: Value, channel: Value, position: Value) -> Point:
-        """Of the slab's element at [sample, channel, position]."""
+    def lanes_in_row(self, sample: Value, channel: Value, position: Value, width: int) -> Lanes:
         view = self.view
-        runs = (view.slabs, view.batch, view.channels, view.inner)
-        return tuple(zip(runs, (self.slab, sample, channel, position), strict=True))
+        fixed = ((view.slabs, self.slab), (view.batch, sample), (view.channels, channel))
+        return self.addressing.lanes_along(fixed, view.inner, position, width)
+
+    def lanes_across_channels(self, sample: Value | None, channel: Value, width: int) -> Lanes:
+        """Without a `sample`, they stand for whole channels."""
+        fixed: Point = ((self.view.slabs, self.slab),)
+        fixed += () if sample is None else ((self.view.batch, sample),)
+        return self.addressing.lanes_along(fixed, self.view.channels, channel, width)
 
     def lanes_from(self, offset: Value, width: int) -> Lanes:
         """For neighbours in the slab's memory, which may run on into the next row."""
-        points: list[tuple[Value, Value, Value]] = []
-
-        def point(lane: int) -> Point:
-            if not points:
-                row = offset // self.inner
-                points.append((row // self.channels, row % self.channels, offset % self.inner))
-            while len(points) <= lane:
-                sample, channel, position = points[-1]
-                ends_row = (position + 1).equals(self.inner)
-                ends_sample = ends_row & (channel + 1).equals(self.channels)
-                channel = ends_sample.select(0, ends_row.select(channel + 1, channel))
-                position = ends_row.select(0, position + 1)
-                points.append((ends_sample.select(sample + 1, sample), channel, position))
-            return self.point(*points[lane])
-
-        return Lanes(width, point, None)
+        view = self.view
+        runs = [run for run in (view.batch, view.channels, view.inner) if run]
+        fixed = ((view.slabs, self.slab),)
+        return Lanes(
+            width, lambda _, count: self.addressing.neighbours(fixed, runs, offset, count), None
+        )
 
     def element_values(
         self, lanes: Lanes, operands: Mapping[Node, Value], load: Callable[[Place], Value]
@@ -106,14 +101,9 @@ class Frame:
         values = Expressions(self.code, lanes.width, self.native_half, leaf, operands)
         return values
 
-    def _channel_lanes(self, channel: Value, width: int) -> Lanes:
-        view = self.view
-        first = ((view.slabs, self.slab), (view.channels, channel))
-        return Lanes.in_run(first, view.channels, width)
-
     def channel_values(self, channel: Value, width: int, total: Leaf) -> Expressions:
         """An emitter for `width` channels from `channel` on. `total` gives a finished sum."""
-        return self._values_at(self._channel_lanes(channel, width), total)
+        return self._values_at(self.lanes_across_channels(None, channel, width), total)
 
     def _values_at(self, lanes: Lanes, total: Leaf, rank: Value | None = None) -> Expressions:
         def leaf(node: Node) -> Value:
@@ -152,7 +142,7 @@ class Frame:
         return self.addressing.load(pointer, order, lanes)
 
     def store_small(self, stores: Iterable[Store], channel: Value, values: Expressions) -> None:
-        lanes = self._channel_lanes(channel, values.lanes)
+        lanes = self.lanes_across_channels(None, channel, values.lanes)
         # An output may overwrite an input, so every value comes before the first store.
         for store, value in [(store, values.to_store(store.value)) for store in stores]:
             self.addressing.store(self.pointer(store.place), store.value.extent.axes, lanes, value)
@@ -161,17 +151,19 @@ class Frame:
         kept, others = node.extent.axes, (Extent.FULL - node.extent).axes
         known = {n: values(n) for n in small_operands(node.args) if n.extent in node.extent}
         result = Variable(self.code.constant(LLVM_TYPES[node.dtype], 0, lanes.width))
-        count = self.addressing.count(others)
+        count, is_own = self.addressing.count(others), node.extent is self.view.kept
+
+        def kept_part(point: Point) -> Point:
+            return point if is_own else ((kept, self.addressing.index(kept, point)),)
+
         with self.code.when(count > 0):
             position = (count.to(F64) * node.attr[1]).to(I64)
 
-            def point(lane: int) -> Point:
-                own = lanes.point(lane)
-                if node.extent is not self.view.kept:
-                    own = ((kept, self.addressing.index(kept, own)),)
-                return (*own, (others, position))
+            def points(order: Run, count: int) -> list[Point]:
+                return [
+                    (*own, (others, position)) for own in map(kept_part, lanes.points(order, count))
+                ]
 
-            is_in_run = node.extent is self.view.kept
-            sampled = Lanes(lanes.width, point, lanes.along if is_in_run else None)
+            sampled = Lanes(lanes.width, points, lanes.along if is_own else None)
             result.value = replace(self._values_at(sampled, total), known=known)(*node.args)
         return result.value

@@ -4,6 +4,7 @@ import functools
 import mmap
 import os
 import threading
+from pathlib import Path
 from typing import Any
 
 from llvmlite import binding, ir
@@ -26,14 +27,26 @@ def _features() -> Any:
         return binding.get_host_cpu_features()
 
 
+def _cache_bytes() -> dict[int, int]:
+    """By level, as Linux describes the first core's. Not every virtual machine tells."""
+    files = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+    return {
+        int(size.with_name("level").read_text()): int(size.read_text().rstrip("K\n")) << 10
+        for size in files
+    }
+
+
 @functools.cache
 def host() -> Host:
     features = _features()
+    caches = _cache_bytes()
     is_x86 = "sse2" in features
     return Host(
         vector_bytes=64 if features.get("avx512bw") else 32 if features.get("avx2") else 16,
         native_half=features.get("f16c", not is_x86),
         huge_pages=hasattr(mmap, "MADV_HUGEPAGE"),
+        own_cache=caches.get(2, 1 << 20),
+        shared_cache=caches.get(3, 32 << 20),
     )
 
 

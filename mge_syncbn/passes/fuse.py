@@ -68,6 +68,16 @@ class Phase:
     stores: tuple[Store, ...]
     sweep: Sweep
 
+    @cached_property
+    def arithmetic(self) -> list[Node]:
+        """What it computes or loads for each channel."""
+        roots = [*self.sweep.operands, *(store.value for store in self.stores)]
+        return walk(roots, lambda node: node.kind is Kind.REDUCTION)
+
+    @property
+    def needed_sums(self) -> list[Node]:
+        return [node for node in self.arithmetic if node.kind is Kind.REDUCTION]
+
 
 @dataclass(frozen=True)
 class Fused:
@@ -89,6 +99,10 @@ class Fused:
     @property
     def sums(self) -> list[Node]:
         return [node for phase in self.phases for node in phase.sweep.sums]
+
+    @property
+    def operands(self) -> list[Node]:
+        return [*dict.fromkeys(node for phase in self.phases for node in phase.sweep.operands)]
 
     @property
     def swept(self) -> list[Place]:

@@ -38,6 +38,10 @@ WIDE, NARROW = DType.FLOAT64, DType.FLOAT32
 # Where a sample is above HUGE, elements are scaled by SHRINK. Float32 then holds the square of
 # that sample, and a run of the squares of the largest numbers.
 HUGE, SHRINK = 2.0**24, 2.0**-72
+ROUNDS_TO_ZERO = {
+    DType.FLOAT16: 2.0**-25,
+    DType.BFLOAT16: 2.0**-134,
+}  # the largest number that does
 
 
 def _fits_narrow(node: Node) -> bool:
@@ -135,6 +139,35 @@ class Narrowing:
         return node
 
 
+def _unrounded(value: Node) -> tuple[Node, DType] | None:
+    """What a float32 was before it was rounded to 16 bits, and their dtype."""
+    match value:
+        case Node(
+            op="cast", args=(Node(op="cast", args=(Node(dtype=DType.FLOAT32) as z,)) as half,)
+        ):
+            if value.dtype is NARROW and half.dtype in ROUNDS_TO_ZERO:
+                return z, half.dtype
+    return None
+
+
+def skip_roundings(node: Node) -> Node | None:
+    """Exactly those that a test of the sign, or the same rounding afterwards, would hide."""
+    match node.op, node.args:
+        case "leq" | "gt", (value, zero) if zero is const(0, NARROW) and (
+            found := _unrounded(value)
+        ):
+            return make(node.op, found[0], ROUNDS_TO_ZERO[found[1]])
+        case "cast", (Node(op="select", args=(condition, *choices)) as chosen,):
+            found_in = [_unrounded(choice) for choice in choices]
+            plain = (
+                f[0] if f and f[1] is node.dtype else c
+                for f, c in zip(found_in, choices, strict=True)
+            )
+            if (again := select(condition, *plain)) is not chosen:
+                return cast(again, node.dtype)
+    return None
+
+
 def drop_gradient_marks(node: Node) -> Node | None:
     return node.args[0] if node.op in ("stop_gradient", "custom_gradient") else None
 
@@ -167,5 +200,5 @@ def assign_precision(segment: Graph) -> Graph:
             new[node] = cast(sampled, node.dtype)
         else:
             new[node] = node.with_args(args)
-    cleanup = (fold_constants, skip_exact_casts, compute_in_integers)
+    cleanup = (fold_constants, skip_exact_casts, skip_roundings, compute_in_integers)
     return segment.with_values(rewrite((new[value] for value in segment.values), cleanup))

@@ -92,6 +92,7 @@ class _Job:
 class _Jobs:
     def __init__(self, segment: Graph, layout: Layout) -> None:
         self._layout, self._inputs = layout, segment.inputs
+        self._stored = {value for value in segment.values if value.args and not value.is_full}
         self.all: list[_Job] = []  # each comes after its needs
         self._for_value: dict[Node, _Job] = {}
         self._for_output: dict[object, _Job] = {}
@@ -121,7 +122,8 @@ class _Jobs:
     def _needs(self, root: Node, view: View) -> Iterator[_Job]:
         def is_passed(node: Node) -> bool:
             is_stray = view.varies(node) and not node.is_full and uncast(node).op != "load"
-            return node.kind is Kind.REDUCTION or is_stray
+            is_finished = node in self._stored and node.extent not in (Extent.SCALAR, view.kept)
+            return node.kind is Kind.REDUCTION or is_stray or is_finished
 
         def is_edge(node: Node) -> bool:
             return is_passed(node) or (node.op == "window" and not self._is_cheap(*node.args))

@@ -4,8 +4,7 @@ A short graph can make a lot of code, because each sweep recomputes all the arit
 """
 
 from mge_syncbn.codegen.expressions import cost
-from mge_syncbn.ir.nodes import GraphError, walk
-from mge_syncbn.ir.ops import Kind
+from mge_syncbn.ir.nodes import GraphError
 from mge_syncbn.passes.fuse import fuse
 from mge_syncbn.passes.partition import Plan
 
@@ -21,8 +20,7 @@ def check_budget(plan: Plan, name: str, direction: str) -> None:
             continue
         for phase in (phase for kernel in fuse(segment) for phase in kernel.phases):
             sweep = phase.sweep
-            small = [*sweep.operands, *(store.value for store in phase.stores)]
-            total += cost(walk(small, lambda node: node.kind is Kind.REDUCTION)) + cost(sweep.nodes)
+            total += cost(phase.arithmetic) + cost(sweep.nodes)
             total += PHASE_COST + LOOP_COST * (len(sweep.sums) + len(sweep.stores))
             if total > MOST_INSTRUCTIONS:
                 raise GraphError(

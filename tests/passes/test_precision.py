@@ -5,7 +5,7 @@ from hypothesis import given
 from mge_syncbn.ir.extents import Extent
 from mge_syncbn.ir.graph import Graph, write
 from mge_syncbn.ir.interpreter import interpret
-from mge_syncbn.ir.nodes import read, size_of, summed, walk
+from mge_syncbn.ir.nodes import read, rounded, select, size_of, summed, walk
 from mge_syncbn.ir.ops import SAMPLE_POSITIONS
 from mge_syncbn.ir.types import Buffer, DType
 from mge_syncbn.passes.precision import assign_precision
@@ -68,4 +68,20 @@ def test_the_squares_of_an_infinity_sum_to_infinity():
     data = np.array([[np.inf, np.inf, np.nan], *[[-1, 0, 1]] * 9], "float32")
     np.testing.assert_equal(
         run(lambda x: summed(x, Extent.CHANNEL, "sum_sqr"), data), [np.inf, np.inf, np.nan]
+    )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "smallest"), [(DType.FLOAT16, 2.0**-24), (DType.BFLOAT16, 2.0**-133)]
+)
+def test_skipping_a_hidden_rounding_changes_no_bit(dtype, smallest):
+    halves = np.float32(smallest) * np.float32([-1.5, -0.5, 0, 0.5, 1, 1.5])
+    data = np.float32([[*halves, *np.nextafter(halves, np.float32(1)), np.nan, 1.001, 7e4, 3.4e38]])
+    x, out = Buffer("x", DType.FLOAT32, Extent.FULL), Buffer("out", dtype, Extent.FULL)
+    z = rounded(read(x), dtype)
+    written = Graph("g", (x,), (write(out, select(z <= 0, -3, z)),))
+    narrow = assign_precision(written)
+    assert [node.dtype for node in narrow.nodes if node.op == "cast"] == [dtype]
+    np.testing.assert_array_equal(
+        *(interpret(each, [data], data.shape) for each in (narrow, written))
     )

@@ -13,7 +13,7 @@ from mge_syncbn.codegen.builder import I32, I64, PTR, VOID, Code, Pointer, Value
 from mge_syncbn.codegen.cpu import pages
 from mge_syncbn.codegen.cpu.schedule import Host, Schedule, choose_schedule, locate_tile
 from mge_syncbn.codegen.cpu.sweeps import emit_sweep
-from mge_syncbn.codegen.cpu.task import Task, operand_rows
+from mge_syncbn.codegen.cpu.task import Task
 from mge_syncbn.codegen.frame import Frame
 from mge_syncbn.ir.extents import Extent
 from mge_syncbn.ir.nodes import Node
@@ -71,7 +71,9 @@ class _Emitter:
         self.routines: dict[str, bool] = {}  # each routine's name, and whether it is a sweep
         for index, phase in enumerate(fused.phases):
             if phase.stores or phase.sweep.operands:
-                arithmetic = functools.partial(Task.emit_channel_arithmetic, phase=phase)
+                arithmetic = functools.partial(
+                    Task.emit_channel_arithmetic, phase=phase, lanes=host.vector_bytes // 8
+                )
                 self._routine(f"channels{index}", False, arithmetic)
             if phase.sweep:
                 sweep = functools.partial(
@@ -94,7 +96,7 @@ class _Emitter:
         return self._frame(code, buffers, arguments), Schedule(*fields)
 
     def _block_words(self, schedule: Schedule) -> Value:
-        return (schedule.parts * len(self.fused.sums) + operand_rows(self.fused)) * schedule.pitch
+        return (schedule.parts * len(self.fused.sums) + len(self.fused.operands)) * schedule.pitch
 
     def _routine(self, name: str, is_sweep: bool, emit: Callable[[Task], None]) -> None:
         code = Code(self.module, name, VOID, PTR, PTR, I64, I64, I64, I64)
@@ -150,7 +152,7 @@ class _Emitter:
         _compile_quickly(code)
         buffers, arguments, _, openmp = code.parameters
         frame = self._frame(code, buffers, arguments)
-        schedule = choose_schedule(self.fused, frame, self.lanes, self.host.thread_work)
+        schedule = choose_schedule(self.fused, frame, self.lanes, self.host)
         is_whole = schedule.parts.equals(1)
         words = is_whole.select(schedule.threads, schedule.tiles) * self._block_words(schedule)
         words += schedule.threads * COUNTER_WORDS

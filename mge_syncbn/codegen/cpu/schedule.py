@@ -17,7 +17,6 @@ from mge_syncbn.codegen.frame import Frame
 from mge_syncbn.passes.fuse import Fused
 
 # All in elements.
-TILE_WORK = 1 << 15  # a tile of each tensor fits in L2
 TASK_WORK = 1 << 18  # smaller tasks cost more to merge than they gain in balance
 PART_WORK = 1 << 20  # a part of each tensor fits in the last-level cache
 WIDEST_TILE = 1 << 10  # its per-channel operands fit in L1
@@ -27,8 +26,6 @@ CACHE_LINE = 16
 
 TASKS_PER_THREAD = 4
 MOST_PARTS = 256
-# A column has its own copy of its channel's operands. These many rows of the matrix repay that.
-ROWS_TO_SPREAD = 8
 ROWS_TO_FOLD = 64
 MOST_FOLDED_COLUMNS = 512
 
@@ -40,8 +37,14 @@ class Host:
     vector_bytes: int
     native_half: bool
     huge_pages: bool
+    own_cache: int  # bytes of a core's L2
+    shared_cache: int  # bytes of the last level
     thread_work: int = 1 << 15  # fewer elements are not worth waking a thread for
-    cached_bytes: int = 48 << 20  # a sweep over more finds no room in the cache for its outputs
+
+    @property
+    def tile_work(self) -> int:
+        """Elements, such that a tile of each tensor fits in a core's own cache."""
+        return self.own_cache // 32
 
 
 class Schedule(NamedTuple):
@@ -53,10 +56,8 @@ class Schedule(NamedTuple):
     pitch: Value  # the length of a row of a tile's scratch block
 
 
-def goes_along_rows(fused: Fused, frame: Frame, lanes: int) -> Value:
-    """Across short rows, coordinates would have to be worked out lane by lane."""
-    may_spread = (frame.batch >= ROWS_TO_SPREAD) & (not fused.needs_coordinates)
-    return (frame.inner > may_spread.select(3 * lanes + 1, lanes)) & frame.has_rows
+def goes_along_rows(frame: Frame, lanes: int) -> Value:
+    return (frame.inner > lanes) & frame.has_rows
 
 
 def _fold(rows: Value, columns: Value, lanes: int) -> Value:
@@ -72,16 +73,16 @@ def _fold(rows: Value, columns: Value, lanes: int) -> Value:
     return (whole_vectors.value > 0).select(whole_vectors.value, any_width.value)
 
 
-def choose_schedule(fused: Fused, frame: Frame, lanes: int, thread_work: int) -> Schedule:
+def choose_schedule(fused: Fused, frame: Frame, lanes: int, host: Host) -> Schedule:
     slabs, channels, size = frame.slabs, frame.channels.at_least(1), frame.size.at_least(1)
-    along_rows = goes_along_rows(fused, frame, lanes)
+    along_rows = goes_along_rows(frame, lanes)
     work = slabs * channels * size
-    threads = (work // thread_work).at_most(frame.argument(Argument.WORKERS)).at_least(1)
+    threads = (work // host.thread_work).at_most(frame.argument(Argument.WORKERS)).at_least(1)
     run = frame.inner.at_least(1)
     spread = along_rows.select(1, run)
 
     contiguous = (work > PART_WORK).select(CONTIGUOUS_IN_MEMORY, CONTIGUOUS_IN_CACHE)
-    tiles = channels.ceil_div((TILE_WORK // size).at_most(WIDEST_TILE // spread).at_least(1))
+    tiles = channels.ceil_div((host.tile_work // size).at_most(WIDEST_TILE // spread).at_least(1))
     tiles = (slabs * tiles).ceil_div(threads) * threads // slabs
     per_slab = tiles.at_most(channels // contiguous.ceil_div(run)).at_least(1)
     tiles, width = slabs * per_slab, channels.ceil_div(per_slab)

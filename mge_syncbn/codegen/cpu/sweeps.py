@@ -20,9 +20,11 @@ from mge_syncbn.ir.nodes import Node
 from mge_syncbn.passes.fuse import Sweep
 
 STREAMS = 4
-INTERLEAVED_COST = 32  # a longer body is bound by arithmetic, not by memory
+INTERLEAVED_COST = 80  # a longer body gains too little for the time it takes to compile
+MEMORY_BOUND_COST = 32
 RUN = 128  # additions to a lane before its total moves to float64
 CHUNK = 1 << 13  # elements of a row that threads do not share out further
+SHORT_ROWS = 256  # elements of several rows that a channel takes before its lanes are added up
 SHARED_ROW = 128  # vectors in the shortest row that streams share
 LINE_BYTES = 64
 PREFETCH_BYTES = 2048
@@ -59,7 +61,8 @@ class Body:
         self.partials = {total: task.partials(total, task.part) for total in sweep.sums}
 
     def _most_streams(self) -> int:
-        return STREAMS
+        """More rows share each update of the sums."""
+        return STREAMS if self.sweep.sums else STREAMS // 2
 
     def store(self, results: Results) -> None:
         for pointer, value in results.stores:
@@ -75,9 +78,7 @@ class Body:
         self, spot: Spot, lanes: int, operands: Mapping[Node, Value], results: Results
     ) -> None:
         offset = spot.offset
-        # Inside a network, a lone input has just been written, but a second one is long out of
-        # cache. The hardware's prefetchers stop at every page.
-        if lanes > 1 and len(self.sweep.reads) > 1:
+        if lanes > 1:  # the hardware's prefetchers stop at every page
             for place in self.sweep.reads if self._is_past_cache else self.pointers:
                 ahead = (self.pointers[place] + offset).of(I8) + PREFETCH_BYTES
                 ahead.prefetch(for_writing=place not in self.sweep.reads)
@@ -108,21 +109,24 @@ class RowSweep(Body):
         is_long = frame.inner >= SHARED_ROW * self.lanes
         share_of_row = is_long.select((frame.inner - self.lanes) // streams & -self.lanes, 0)
 
-        # A unit of work is one chunk of a row from each stream.
+        # A unit of work is one chunk of a row from each stream, or a few short rows.
         chunks = (frame.inner // CHUNK).at_least(1), (share_of_row // CHUNK).at_least(1)
-        batch_units = each * chunks[0]
+        depth = (SHORT_ROWS // frame.inner).at_least(1)
+        batch_units = each.ceil_div(depth) * chunks[0]
         units = batch_units + is_long.select(left_over * chunks[1], 0)
         with code.loop(*task.share(units)) as unit:
             in_batch = unit < batch_units
             index, per_row = in_batch.select(unit, unit - batch_units), in_batch.select(*chunks)
-            sample = index // per_row + in_batch.select(0, each * streams)
+            first = in_batch.select(index // per_row * depth, index // per_row + each * streams)
+            last = in_batch.select((first + depth).at_most(each), first + 1)
             begin = index % per_row * CHUNK
             rest = in_batch.select(frame.inner, share_of_row) - begin
             length = (rest < 2 * CHUNK).select(rest, CHUNK)
             apart = in_batch.select(each, 0), in_batch.select(0, share_of_row)
-            starts = [(sample + apart[0] * k, begin + apart[1] * k) for k in range(streams)]
-            with self._channels(0, task.width) as visit:
-                visit(starts, length)
+            with self._channels(0, task.width) as visit, code.loop(first, last) as sample:
+                visit(
+                    [(sample + apart[0] * k, begin + apart[1] * k) for k in range(streams)], length
+                )
 
         if streams > 1:
             done = share_of_row * streams
@@ -157,10 +161,11 @@ class RowSweep(Body):
         offsets = [(n * frame.channels + channel) * frame.inner + begin for n, begin in starts]
 
         def spots(further: Scalar) -> list[Spot]:
-            points = (frame.point(sample, channel, begin + further) for sample, begin in starts)
             return [
-                Spot(offset + further, partial(Lanes.in_run, point, frame.view.inner))
-                for offset, point in zip(offsets, points, strict=True)
+                Spot(
+                    offset + further, partial(frame.lanes_in_row, sample, channel, begin + further)
+                )
+                for offset, (sample, begin) in zip(offsets, starts, strict=True)
             ]
 
         # The second vector overlaps the first by what makes the rest whole vectors. The first is
@@ -222,8 +227,8 @@ class ColumnSweep(Body):
         frame, offset = self.frame, row * stride + column
         if frame.has_rows:
             return Spot(offset, partial(frame.lanes_from, offset))
-        point = frame.point(row, column, self.code.index(0))  # its users' rows are not folded
-        return Spot(offset, partial(Lanes.in_run, point, frame.view.channels))
+        # Rows are not folded where a body needs coordinates.
+        return Spot(offset, partial(frame.lanes_across_channels, row, column))
 
 
 def _writes_past_cache(
@@ -236,11 +241,11 @@ def _writes_past_cache(
     for store in sweep.stores:
         edges |= (frame.pointer(store.place) + frame.slab_start).address() % LINE_BYTES
     moved = frame.slabs * frame.channels * frame.size * (sweep.passes * LINE_BYTES // lanes)
-    return edges.equals(0) & (moved > host.cached_bytes)
+    return edges.equals(0) & (moved > host.shared_cache * 3 // 2)
 
 
 def emit_sweep(task: Task, sweep: Sweep, lanes: int, host: Host) -> None:
-    code, along_rows = task.frame.code, goes_along_rows(task.fused, task.frame, lanes)
+    code, along_rows = task.frame.code, goes_along_rows(task.frame, lanes)
 
     def emit(lanes: int, is_past_cache: bool) -> None:
         if task.frame.has_rows:
@@ -253,7 +258,7 @@ def emit_sweep(task: Task, sweep: Sweep, lanes: int, host: Host) -> None:
     # It only pays for whole lines, and for a last sweep, whose outputs no other reads back.
     line = lanes * LINE_BYTES // host.vector_bytes
     fills_lines = {line * store.place.buffer.dtype.bytes for store in sweep.stores} == {LINE_BYTES}
-    if fills_lines and not sweep.sums and sweep_cost(sweep) <= INTERLEAVED_COST:
+    if fills_lines and not sweep.sums and sweep_cost(sweep) <= MEMORY_BOUND_COST:
         with code.when(_writes_past_cache(task, sweep, line, along_rows, host)):
             emit(line, True)
             code.fence()
