@@ -43,7 +43,12 @@ megengine.set_default_device("cpu0")
 def tensor(
     array: Array, dtype: DType = DType.FLOAT32, layout: Layout = Layout.CHANNELS_FIRST
 ) -> Any:
-    return _formatted(megengine.Tensor(array.astype(dtype.value)), layout)
+    values = array.astype(dtype.value)
+    if layout is Layout.CHANNELS_LAST and values.ndim == 4:
+        # As a convolution leaves it. Setting the format alone would not move the values.
+        in_memory = megengine.Tensor(values.transpose(0, 2, 3, 1).copy())
+        return _formatted(in_memory.transpose(0, 3, 1, 2), layout)
+    return megengine.Tensor(values)
 
 
 def _formatted(tensor: Any, layout: Layout) -> Any:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from mge_syncbn.frontends.megengine.tensors import FLOAT32, engine_dtype
 from mge_syncbn.ir.extents import Extent, Layout, tensor_axes
 from mge_syncbn.ir.graph import Graph
 from mge_syncbn.ir.interpreter import convert
-from mge_syncbn.ir.nodes import Node, walk
+from mge_syncbn.ir.nodes import Node, make, walk
 from mge_syncbn.ir.ops import Kind
 from mge_syncbn.ir.types import Buffer, DType, Span
 from mge_syncbn.runtime.operation import Shape
@@ -25,8 +26,20 @@ from mge_syncbn.runtime.program import Call, Leg, Program
 Var = Any  # the builder's handle for a value
 ANY = -1  # in a shape: whatever the other sizes leave
 
-RENAMED_MODES = {"neg": "negate", "div": "true_div"}
+RENAMED_MODES = {"neg": "negate", "div": "true_div", "fma": "fuse_mul_add3"}
 ARITHMETIC = ("neg", "add", "sub", "mul", "div")
+
+
+def _with_multiply_adds(segment: Graph) -> Graph:
+    """Each op allocates its result, which for a large tensor costs more than the arithmetic."""
+    uses = Counter([*segment.values, *(arg for node in segment.nodes for arg in node.args)])
+    new: dict[Node, Node] = {}
+    for node in segment.nodes:
+        new[node] = node.with_args(new[arg] for arg in node.args)
+        for product, addend in (node.args, node.args[::-1]) if node.op == "add" else ():
+            if product.op == "mul" and product.is_full and uses[product] == 1:
+                new[node] = make("fma", *(new[arg] for arg in (*product.args, addend)))
+    return segment.with_values(new[value] for value in segment.values)
 
 
 class Lowering:
@@ -47,7 +60,6 @@ class Lowering:
         extents = (node.attr if node.op == "size" else node.extent for node in segment.nodes)
         if any(len((extent & Extent.CHANNEL).axes) == 1 for extent in extents):
             self.axes = (self.axes[0], *Extent.CHANNEL.axes, *self.axes[2:])
-        self.stored = {store.place.buffer: store.value for store in segment.stores}
         # A dump of plain inference on images is left open, so that it can fold into a convolution.
         has_statistics = any(b.pack for b in segment.inputs) or any(
             node.kind is Kind.REDUCTION for node in segment.nodes
@@ -61,6 +73,9 @@ class Lowering:
         )
         self.values: dict[Node, Var] = {}
         self.have_full_rank: set[Node] = set()
+        if site.mode == EAGER:  # a trace's optimiser fuses by itself
+            segment = _with_multiply_adds(segment)
+        self.stored = {store.place.buffer: store.value for store in segment.stores}
         self._lower_all(segment.values)
 
         outputs = []
