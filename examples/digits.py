@@ -124,7 +124,7 @@ def milliseconds(layer: M.Module) -> float:
     random = np.random.default_rng(0)
     x, dy = (mge.Tensor(random.standard_normal(TIMED_SHAPE, "float32")) for _ in range(2))
     manager, times = GradManager().attach([x, *layer.parameters()]), []
-    for _ in range(11):
+    for _ in range(25):  # the first few also pay for memory that the process has never touched
         x.grad = None
         start = time.perf_counter()
         with manager:
