@@ -10,7 +10,7 @@ import sys
 
 
 def memory_of(launcher: int) -> str:
-    """The name holds the 32-bit FNV-1a hash of the job's own."""
+    """The job's shared memory, which MPICH names by the 32-bit FNV-1a hash of the job's name."""
     digest = 2166136261
     for byte in b"kvs_%d_0" % launcher:
         digest = (digest ^ byte) * 16777619 % 2**32

@@ -1,8 +1,8 @@
 """Become the program that a file describes, with its environment and its output streams.
 
 mpiexec.gforker refuses an environment of about 200 variables, and cuts lines that it forwards, so
-`mge-syncbn run` passes both around it. This file is run by its path,
-and needs only the standard library.
+`mge-syncbn run` keeps both away from it. This file is run by its path, and needs only the standard
+library.
 """
 
 import json

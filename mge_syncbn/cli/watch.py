@@ -22,7 +22,7 @@ STARTER_VARIABLE = "MGE_SYNCBN_STARTER_PID"
 # A link in the job's folder, whose text is the exit status of the rank that ended the job.
 FAILURE_FILE = "failure"
 
-# These are the script's to handle.
+# The signals that are passed on to the user's script.
 FORWARDED = frozenset(
     (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGALRM)
 )
@@ -63,7 +63,10 @@ def _outlive(child: int, starter: int, left_in_order: mmap.mmap) -> NoReturn:
 
 
 def _end_the_job(status: int) -> None:
-    """gforker would take a second for each rank. It leads the process group of their parents."""
+    """End the other ranks now, since gforker would take a second for each.
+
+    Their parents are in gforker's process group, and take SIGQUIT as the order to end their rank.
+    """
     with contextlib.suppress(OSError):  # another rank was first
         os.symlink(str(status), os.path.join(os.environ[FOLDER_VARIABLE], FAILURE_FILE))
         os.killpg(0, signal.SIGQUIT)

@@ -23,14 +23,16 @@ from mge_syncbn.comm.native import Emitter, State, Word
 from mge_syncbn.comm.protocol import DIGEST_BYTES, LABEL_BYTES, NativeExchange, make_label
 
 ROOM = 1 << 17  # bytes of a message that one round carries
-STANDING_IN = -1  # the length of a message that is all zeros, and agrees with any label
+# The length that a rank sends once it has run out of data. Its peers then read zeros, whatever
+# their label.
+STANDING_IN = -1
 
 # Gives every rank's bytes, in rank order.
 Gather = Callable[[bytes], Sequence[bytes]]
 
 
 class Slot(IntEnum):
-    """Offsets in bytes. What every round reads of the header lies in one cache line."""
+    """Offsets in bytes. The sequence number, the length and the digest share one cache line."""
 
     SEQUENCE = 0
     LENGTH = 8
@@ -39,8 +41,8 @@ class Slot(IntEnum):
     END = MESSAGE + ROOM
 
 
-# The mailbox's own words of the state.
-MEMORY, DESCRIPTOR, ROUNDS, MET_OTHERS = (Word.OWN_USE + k for k in range(4))
+# The words that a mailbox adds to its `State`. MET_OTHERS says whether any rank brought a message.
+MEMORY, DESCRIPTOR, ROUNDS, MET_OTHERS = (Word.EXTRA + k for k in range(4))
 _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
 
 
@@ -63,14 +65,15 @@ class MailboxEmitter(Emitter):
         (mine + Slot.LENGTH).of(I64).store(self.length)
         code.call("memcpy", PTR, mine + Slot.LABEL, self.label, code.index(LABEL_BYTES))
         code.call("memcpy", PTR, mine + Slot.MESSAGE, self.message + start, count)
-        mine.of(I64).store_release(sequence)
+        (mine + Slot.SEQUENCE).of(I64).store_release(sequence)
 
-        # A wait that fails leaves this rank out of step, so until then the mailbox counts as lost.
+        # A failed wait leaves this rank out of step. So MEMORY is zero, which marks the mailbox as
+        # abandoned, until the wait has succeeded.
         memory = state[MEMORY]
         slots = code.pointer(memory, I8) + sequence % 2 * Slot.END
         state[MEMORY], state[MET_OTHERS] = code.index(0), code.index(0)
         with code.loop(0, self.size) as peer:
-            published = (slots + peer * (2 * Slot.END)).of(I64)
+            published = (slots + (peer * (2 * Slot.END) + Slot.SEQUENCE)).of(I64)
 
             def is_pending() -> Value:
                 return published.load_acquire() < sequence
@@ -123,7 +126,7 @@ class Mailbox(State):
         self.leave.atexit = False  # a framework's queue may still hold exchanges
 
     def stand_in(self) -> bool:
-        """Bring zeros to one round, and say whether any rank brought more."""
+        """Bring zeros to one round, and say whether any rank brought a real message."""
         exchange = NativeExchange(self.words[Word.FUNCTION])
         label = make_label("a wait for the others to run out of data")
         if exchange(self.address, label, label, label, STANDING_IN, 0):  # no message is touched
@@ -136,7 +139,7 @@ class Mailbox(State):
         return super().error()
 
     def sees_every_peer(self) -> bool:
-        """Not where locks do not work, nor where a group only pretends to have other processes."""
+        """False if locks do not work here, or if the group is a fake one with no other process."""
 
         def is_locked(member: int) -> bool:
             query = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, member, 1, 0)

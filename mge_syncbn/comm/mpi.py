@@ -123,20 +123,24 @@ class OverMpi:
     def address(self) -> int:
         return self._state.address
 
-    def turn(self, label: bytes, *queue: Any) -> AbstractContextManager[None]:
-        """`queue` is a caller that only queues its exchanges, and how to finish them."""
+    def turn(self, label: bytes) -> AbstractContextManager[None]:
+        return self._turn_of(self.job, label)
+
+    def _turn_of(
+        self, caller: object, label: bytes, finish: Callable[[], None] | None = None
+    ) -> AbstractContextManager[None]:
         self._state.set_timeout(timeout())
-        return self.job.turn(label, *queue or [self.job])
+        return self.job.turn(label, caller, finish)
 
     def error(self) -> BaseException:
         return self._state.error()
 
     def exchange(self, message: Any, label: bytes, rows: int) -> Any:
-        """The same exchange as a program's, so that ranks need not agree on who makes it."""
+        """Call the native exchange from Python. Its peers may call theirs from a program."""
         state, sent = self._state, np.array(message)  # a copy, which adding may overwrite
         gathered = np.empty(rows * sent.size, sent.dtype)
         data = (sent.ctypes.data, gathered.ctypes.data, sent.nbytes, rows)
-        with OverMpi.turn(self, label):
+        with self._turn_of(self.job, label):
             NativeExchange(state.words[Word.FUNCTION])(state.address, label, *data)
         return gathered
 

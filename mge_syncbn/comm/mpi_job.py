@@ -69,7 +69,7 @@ class Job:
         return self._owner == os.getpid() and not self._mpi.Is_finalized()
 
     def round_state(self, members: Sequence[int]) -> State:
-        """For exchanges over MPI among these ranks."""
+        """The state of a `Round` among these ranks."""
         pids = [self._neighbours.get(member, 0) for member in members]
         return State(self._round, members.index(self.rank), members, pids)
 
@@ -81,7 +81,10 @@ class Job:
     def turn(
         self, label: bytes, caller: object, finish: Callable[[], None] | None = None
     ) -> Iterator[None]:
-        """Rounds must keep their order. A caller that only queues them says how to `finish`."""
+        """Hold the right to exchange, after any other caller's queued exchanges have run.
+
+        A caller that only queues its exchanges passes `finish`, which waits for them.
+        """
         if not self.is_open:
             raise RuntimeError(
                 f"{text_of(label)} needs the other ranks, which a forked child of "
@@ -95,7 +98,7 @@ class Job:
             yield
 
     def finish_queued(self) -> None:
-        """For a rank that is leaving, whose exceptions would be ignored."""
+        """Wait for queued exchanges at exit. Python ignores exceptions there, so they abort."""
         if self.is_open:
             try:
                 with self.turn(FAREWELL, self):

@@ -18,8 +18,9 @@ FAREWELL = make_label("its exit")  # what a rank sends when it leaves, so that n
 # The launcher drops output that it has not yet forwarded when the job ends.
 LAST_WORDS_MICROSECONDS = 100_000
 
-# The round's own words of the state. With zeros, every peer gets the same bytes, and rows touch.
-OUTGOING_STRIDE, INCOMING_GAP = Word.OWN_USE, Word.OWN_USE + 1
+# The words that a round adds to its `State`: the bytes from one peer's outgoing message to the
+# next, and the bytes left free between incoming ones. A layer's exchange leaves both at zero.
+OUTGOING_STRIDE, INCOMING_GAP = Word.EXTRA, Word.EXTRA + 1
 
 
 class Request(IntEnum):
@@ -33,7 +34,7 @@ PEER_WORDS = len(Request) + LABEL_BYTES // 8  # a peer's requests, then the labe
 
 
 class _InJob(Emitter):
-    """`channel` is the handle of the job's private communicator."""
+    """An exchange whose failure aborts the job. `channel` is the job's private communicator."""
 
     timeout_name = TIMEOUT_VARIABLE
 
@@ -69,7 +70,7 @@ class _InJob(Emitter):
 
 class MailboxInJob(_InJob, MailboxEmitter):
     def check_peer(self, peer: Value, is_pending: Callable[[], Value]) -> None:
-        """A peer that sends a label over MPI before it has come to the mailbox is elsewhere."""
+        """A peer that sends a label over MPI meanwhile is in another collective, or has exited."""
         code, envelope = self.code, self.envelope(peer, LABEL_TAG)
         has_sent, details = code.stack(I32), code.stack(I64, 8)
         self.call_mpi(peer, "MPI_Iprobe", *envelope, has_sent, details)
@@ -81,7 +82,7 @@ class MailboxInJob(_InJob, MailboxEmitter):
 
 
 class Round(_InJob):
-    """For one row of several ranks, it adds float64 messages. Otherwise all send to all."""
+    """An exchange over MPI. It gathers every rank's message, or adds them if asked for one row."""
 
     def load(self) -> int:
         code = self.code

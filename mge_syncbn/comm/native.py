@@ -37,12 +37,15 @@ class Word(IntEnum):
     MAIN_THREAD = 4  # the one that handles Python's signals
     INTERRUPTION = 5  # the type, value and traceback of what a signal handler raised
     REPORT = 8  # text that says why an exchange failed
-    OWN_USE = REPORT + REPORT_BYTES // 8  # four words for each kind of exchange
-    MEMBERS = OWN_USE + 4
+    EXTRA = REPORT + REPORT_BYTES // 8  # four words, which each kind of exchange uses in its way
+    MEMBERS = EXTRA + 4
 
 
 class State:
-    """`members` are ranks as the user numbers them. A pid is zero where it is not known."""
+    """The memory that Python shares with a native exchange, laid out as `Word` says.
+
+    `members` are ranks as the user numbers them. A pid is zero where it is not known.
+    """
 
     def __init__(
         self, function: int, own: int, members: Sequence[int], pids: Sequence[int] = ()
@@ -136,7 +139,7 @@ class Emitter:
         return self.code.call("memcmp", I32, a, b, self.code.index(count)).equals(0)
 
     def fail_for_label(self, peer: Value, theirs: Pointer) -> None:
-        """For a peer whose label or length differs."""
+        """Report a peer whose label or length differs from this rank's."""
         texts = (theirs + DIGEST_BYTES, self.label + DIGEST_BYTES)
         reads_alike = self.same_bytes(*texts, LABEL_BYTES - DIGEST_BYTES)
         self.fail_if(reads_alike, peer, "rank %ld brings other tensors to it")

@@ -39,17 +39,20 @@ class Transport(Protocol[Message]):
 
     @property
     def adds(self) -> bool:
-        """Whether it would rather add float64 messages on the way, and deliver one row."""
+        """Whether the transport prefers to add float64 messages itself, and deliver one row."""
 
     @property
     def address(self) -> int:
-        """Of its native state, whose first word is a `NativeExchange`; or else zero."""
+        """The address of its native state, whose first word is a `NativeExchange`, or zero."""
 
     def turn(self, label: bytes) -> AbstractContextManager[Any]:
-        """Held while native exchanges start, because they must keep their order."""
+        """A lock that is held while native exchanges start, since they must keep their order."""
 
     def error(self) -> BaseException:
         """Why a native exchange failed."""
 
     def exchange(self, message: Message, label: bytes, rows: int) -> Message:
-        """Without native state: every rank's 1-D `message`, joined; for one row, their sum."""
+        """Every rank's 1-D `message`, joined, or their sum if `rows` is 1.
+
+        Programs call this where `address` is zero.
+        """

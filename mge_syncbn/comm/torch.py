@@ -1,4 +1,4 @@
-"""A process group of PyTorch's as pickles hold it. They name this module, so the class stays."""
+"""How pickles hold a PyTorch process group. Stored ones name this module, so it cannot move."""
 
 from dataclasses import dataclass
 

@@ -19,7 +19,7 @@ _TICK_MICROSECONDS = 10_000
 
 @functools.cache
 def _watch() -> int:
-    """A thread's function. Its words: the ticks to wait, a flag that ends it, and a C string."""
+    """The watchdog thread. It takes three words: ticks to wait, a stop flag, and its last words."""
     code = Code(ir.Module(), ENTRY, I64, PTR)
     (words,) = code.parameters
     with code.loop(0, words[0]):

@@ -1,7 +1,8 @@
-"""The classes of our layers, which other tools judge a layer by.
+"""The classes of our layers. Other tools decide by `isinstance` what to do with a layer.
 
 A converted layer gets a class that derives from its old one, with ours beneath that. Tools replace
-and fold whatever is one of the framework's batch norms, so a layer is one only while it is plain.
+and fold whatever is one of the framework's batch norms, so a layer counts as one only while it is
+*plain*: without an activation of its own, and not in place.
 """
 
 import ast
@@ -18,7 +19,7 @@ from mge_syncbn.frontends.fusion.source import Source, Unreadable, names_in, sou
 
 @dataclass
 class Origin:
-    """What a converted layer was. No tuple or dict, in which MegEngine would look for modules."""
+    """What a converted layer was. Not a tuple or dict, where MegEngine would look for modules."""
 
     stock_class: type
     # In pickles of release 0.1.0: the activation moved into the layer, and what took its place.
@@ -34,7 +35,7 @@ class Layer:
     activation: str | None
     stats_mode: str | None = None
     is_invertible = False
-    layer_name = ""  # in the model if it was converted, or else after where it was built
+    layer_name = ""  # its name in a converted model, or else the place that built it
     _has_settings = True  # false where names such as `activation` are a converted layer's own
 
     def _setting(self, name: str, default: Any = None) -> Any:
@@ -47,12 +48,12 @@ class Layer:
         return is_identity and not self.is_invertible
 
     def _name_in_messages(self) -> str:
-        """With the layer's own activation, but not a fused one, in which ranks may differ."""
+        """The name has the layer's own activation but no fused one: ranks may fuse differently."""
         activation = "" if self._is_plain() else f" with {str(self._setting('activation')).lower()}"
         return f"layer {self.layer_name}{activation}" if self.layer_name else ""
 
     def _stated_width(self) -> int | None:
-        """For a layer without tensors, which otherwise decide. A stock one would take any width."""
+        """The width to require of a layer without tensors. A converted one takes any, as before."""
         return None if "_origin" in self.__dict__ else self.num_features
 
     def _is_replaceable(self) -> bool:
@@ -75,7 +76,7 @@ class Layer:
 
 
 class _Derived(type):
-    """The metaclass of the classes made here. One stands in for its `_equal_class` in a table."""
+    """The metaclass of the classes made here. As a dict's key, one equals its `_equal_class`."""
 
     def __eq__(cls, other: object) -> bool:
         return cls is other or vars(cls).get("_equal_class", cls) is other
@@ -98,7 +99,7 @@ def _metaclass(base: type) -> type:
 
 
 class Classes:
-    """A framework fills in what comes first."""
+    """Derives the layers' classes. Each framework's subclass sets the class variables."""
 
     ours: ClassVar[Any]
     any_norm: ClassVar[type]

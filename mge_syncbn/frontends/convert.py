@@ -28,7 +28,7 @@ def _refuse(verb: str, name: str, layer: Module, reason: str) -> TypeError:
 
 
 class Converter(ABC):
-    """A framework fills in the attributes and methods that come first."""
+    """Each framework's subclass sets the class variables, and the methods up to `make_stock`."""
 
     classes: ClassVar[type[Classes]]
     planner: ClassVar[type[Planner]]
@@ -125,7 +125,7 @@ class Converter(ABC):
         return self.obstacle(module) or self.classes.why_not_converted(self.class_of(module))
 
     def _own_names(self) -> set[str]:
-        """What a converted layer needs to find as our class defines it."""
+        """The attributes of our layer that the class of a converted one must not hide."""
         names = {*vars(Layer), *vars(self.classes.ours)} - {"classes", "layer_name"}
         return {name for name in names - {*dir(self.stock_sync)} if not name.startswith("__")}
 

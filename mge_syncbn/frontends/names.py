@@ -27,10 +27,11 @@ _BIRTHPLACE = re.compile(r"built at (.+?:\d+)")
 
 
 def restart_counts(call: Call) -> None:
-    """Ranks are in step at an exchange, so all rows outside models end there.
+    """Number the layers that are built outside any model from 1 again.
 
-    A local call ends only its own line's: one rank may go round a loop that builds and runs a layer
-    more often than another, or evaluate something else while it builds a row.
+    Ranks are in step at an exchange, so that restarts every count. A call without an exchange
+    restarts only the count of the line that built its layer: one rank may build and run a layer
+    more often than another, or evaluate something else while it builds a series.
     """
     if not _built_loose:
         return

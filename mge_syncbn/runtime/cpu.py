@@ -22,7 +22,7 @@ def _entry(fused: Fused, host: Host) -> int:
 @dataclass(frozen=True, eq=False)
 class Cpu:
     workers: int
-    openmp: int  # the address of its functions
+    openmp: int  # the address of a table of OpenMP's functions, or zero for one thread
     host: Host
 
     def compile(self, fused: Fused) -> Kernel:

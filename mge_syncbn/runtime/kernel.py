@@ -33,7 +33,7 @@ class Device(Protocol):
 
 
 def preferred_layout(shape: Sequence[int], is_channels_last: bool) -> Layout:
-    """With one value per row, both layouts are the same bytes, and vectors must span channels."""
+    """With no spatial extent both layouts are the same bytes, and only channels fill a vector."""
     if is_channels_last or math.prod(shape[2:]) == 1:
         return Layout.CHANNELS_LAST
     return Layout.CHANNELS_FIRST

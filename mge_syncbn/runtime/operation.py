@@ -20,7 +20,7 @@ from mge_syncbn.runtime.kernel import Device
 from mge_syncbn.runtime.program import Program
 
 Shape = tuple[int, ...]
-Mask = tuple[bool, ...]
+Flags = tuple[bool, ...]  # one for each operand, or for each output
 
 
 @dataclass(frozen=True)
@@ -44,12 +44,14 @@ class Derivative:
 
 
 class Operation:
-    """A call fills `slots`: its `operands`, then the graph's outputs, then the packs it saves.
+    """A graph that is ready to compile and to differentiate.
+
+    A call fills `slots`: its `operands`, then the graph's outputs, then the packs it saves.
 
     The operands are the packs of earlier calls that hold `known` values, then the graph's inputs.
     `updates` maps the last outputs to the last inputs, whose new values they are. The other
-    outputs are its `results`. `path` holds the arguments of
-    each `derivative` that led here from the source.
+    outputs are its `results`. `path` holds the arguments of each `derivative` that led here from
+    the source.
     """
 
     def __init__(
@@ -60,7 +62,7 @@ class Operation:
         updates: Mapping[Buffer, Buffer] = MappingProxyType({}),
         recovery: Recovery = (),
         known: Mapping[Node, Node] = MappingProxyType({}),
-        path: tuple[tuple[Mask, Mask], ...] = (),
+        path: tuple[tuple[Flags, Flags], ...] = (),
     ) -> None:
         self.graph, self.source = simplify(graph), source or Source("", graph.name)
         self.path, self.order = path, len(path)
@@ -68,7 +70,7 @@ class Operation:
         self.has_gradient = tuple(store.has_gradient for store in graph.stores)
         self.is_differentiable = not (path and self.source.refusal)
         self._known, self._recovery = dict(known), recovery
-        self._derivatives: dict[tuple[Mask, Mask], Derivative | None] = {}
+        self._derivatives: dict[tuple[Flags, Flags], Derivative | None] = {}
         self._programs: dict[tuple[Device | None, Layout, bool], Program] = {}
 
         values = substitute(self.graph.values, self._known)
@@ -88,7 +90,7 @@ class Operation:
         self.outputs = slice(len(self.operands), len(self.operands) + len(graph.outputs))
         self.results = slice(self.outputs.start, self.outputs.stop - len(updates))
         self.updates = dict(zip(*map(self._indices, (updates, updates.values())), strict=True))
-        # Then only the sum of the ranks' messages matters, and a transport may add them.
+        # If the ranks' messages are only ever summed as they are, a transport may add them.
         totals = (n for s in self.plan.segments for n in s.nodes if n.op == "sum_ranks")
         self.is_additive = all(total.args[0].op == "load" for total in totals)
 
@@ -103,7 +105,7 @@ class Operation:
                 self._programs.setdefault(key, Program(self, *key))
         return self._programs[key]
 
-    def derivative(self, wanted: Mask, given: Mask) -> Derivative | None:
+    def derivative(self, wanted: Flags, given: Flags) -> Derivative | None:
         """The gradients of the `wanted` operands from those of the `given` outputs, if any flow."""
         key = (wanted, given)
         if key not in self._derivatives:
@@ -111,7 +113,7 @@ class Operation:
                 self._derivatives.setdefault(key, self._differentiate(*key))
         return self._derivatives[key]
 
-    def _differentiate(self, wanted: Mask, given: Mask) -> Derivative | None:
+    def _differentiate(self, wanted: Flags, given: Flags) -> Derivative | None:
         graph, prefix = self.graph, f"d{self.order + 1}_" if self.order else "d"
         # Ranks must send matching messages, whichever gradients each one happens to need.
         everything = any(node.op == "all_reduce" for node in graph.nodes)

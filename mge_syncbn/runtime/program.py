@@ -25,13 +25,13 @@ if TYPE_CHECKING:
 
 
 class Call(NamedTuple):
-    """The values of one call that are no tensors. The calls of its derivatives share them."""
+    """What one call has besides its tensors. The calls of its derivatives share it."""
 
     shape: Sequence[int]  # of the full-size values
     numbers: Sequence[float] = ()
     transport: Transport[Any] | None = None  # None without other ranks
     caller: str = ""  # tells this layer from others that run the same operation
-    groups: int = 1  # into which the channels fall
+    groups: int = 1  # of channels, as in group norm
 
     @property
     def is_native(self) -> bool:
@@ -73,7 +73,7 @@ class Program:
     ) -> None:
         self.operation, self.device, self.layout = operation, device, layout
         self._is_native = is_native
-        # Without a device, messages are float32.
+        # Transports add only float64, and without a device messages are float32.
         self._may_add = device is not None and operation.is_additive
         meanings = [step.meaning for step in operation.steps if isinstance(step, Exchange)]
         self._detail = f"{meanings} {operation.source.detail}"
@@ -125,7 +125,7 @@ class Program:
         return Leg(reads, writes, slots, segments, table, sent)
 
     def run(self, call: Call, operands: Sequence[Any], launch: Launch) -> tuple[Any, ...]:
-        """The operation's slots. `launch` takes a leg's reads, and gives its writes."""
+        """Returns the operation's slots. `launch` takes a leg's reads, and gives its writes."""
         buffers, transport = [*operands], call.transport
         for leg in self.legs:
             if transport and self._is_native:
@@ -150,7 +150,7 @@ class Program:
         return pack_settings(*self.words(call), call.numbers)
 
     def words(self, call: Call) -> tuple[int, int, int, int, int]:
-        """Those of its settings that are no numbers."""
+        """The settings but for `call.numbers`: groups, rows, workers, transport and label."""
         assert self.device is not None
         workers, transport = self.device.workers, call.transport
         if transport is None:
@@ -160,7 +160,7 @@ class Program:
         return call.groups, self.rows(call), workers, transport.address, resident(self.label(call))
 
     def rows(self, call: Call) -> int:
-        """Of a gathered pack."""
+        """How many rows a gathered pack has: one for each rank, or one if they are added."""
         transport = call.transport
         if transport is None or (self._may_add and transport.adds):
             return 1

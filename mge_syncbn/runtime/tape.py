@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any
 
-from mge_syncbn.runtime.operation import Derivative, Mask, Operation
+from mge_syncbn.runtime.operation import Derivative, Flags, Operation
 
 
 def _picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
@@ -18,10 +18,11 @@ def _picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
 class Tape:
     """How to get the gradients of an operation's `wanted` operands.
 
-    `derivative` is for a gradient of every output. It is None if none flows, or none may.
+    `derivative` assumes that every output gets a gradient. It is None if no gradient reaches those
+    operands, or if the operation refuses to be differentiated.
     """
 
-    def __init__(self, operation: Operation, wanted: Mask) -> None:
+    def __init__(self, operation: Operation, wanted: Flags) -> None:
         self.operation, self.wanted, self.derivative = operation, wanted, None
         if operation.is_differentiable:
             self.derivative = operation.derivative(wanted, operation.has_gradient)
@@ -34,7 +35,7 @@ class Tape:
         zeros: Callable[[int], Any],
         run: Callable[[Derivative, list[Any]], Sequence[Any]],
     ) -> list[Any]:
-        """Each operand's gradient or None, from each output's."""
+        """Each operand's gradient or None, from the gradients of the outputs."""
         given = tuple([cotangent is not None for cotangent in cotangents])
         derivative = self.operation.derivative(self.wanted, given)
         if derivative is None or self.derivative is None:
@@ -44,7 +45,10 @@ class Tape:
         return [*self.placer(derivative)((*run(derivative, operands), None))]
 
     def placer(self, derivative: Derivative, start: int = 0) -> Callable[[Any], Sequence[Any]]:
-        """From a derivative's outputs, at `start` and before a last None, each operand's."""
+        """A function that picks each operand's gradient, or None, from a sequence.
+
+        That sequence has the derivative's outputs from index `start`, and ends with a None.
+        """
         found = {operand: k for k, operand in enumerate(derivative.gradients, start)}
         return _picker(
             [found.get(k, -1) if is_wanted else -1 for k, is_wanted in enumerate(self.wanted)]

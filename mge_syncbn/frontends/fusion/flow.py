@@ -32,7 +32,10 @@ Rule = Callable[..., Step | None]  # takes the arguments of the function that it
 
 
 class Deferred:
-    """A norm's output, or a sum of such. Only rewritten functions hold one, in their variables."""
+    """Stands for a norm's output, or for a sum with one. It never leaves the rewritten functions.
+
+    `value` is None while the norm waits. `holders` counts who may still read it.
+    """
 
     def __init__(self, norm: Any, x: Any, value: Any = None) -> None:
         self.norm = norm  # a layer's method, and its arguments after x
@@ -56,7 +59,10 @@ _PLAIN = {*_NUMBERS, bool, str, type(None), list, tuple, dict, range, slice, typ
 
 
 class Flow:
-    """One call of a fused module. A framework fills in what comes first."""
+    """One call of a fused module.
+
+    Each framework's subclass sets the class variables, and overrides the methods up to `alias`.
+    """
 
     module: ClassVar[type]
     tensor: ClassVar[type]
@@ -101,6 +107,7 @@ class Flow:
         self.waiting: Deferred | None = None
 
     def flush(self, activation: tuple[str, Any] | None = None) -> None:
+        """Run the waiting norm, if there is one."""
         deferred = self.waiting
         if deferred is not None:
             self.waiting = None
@@ -108,7 +115,7 @@ class Flow:
             deferred.norm = deferred.x = deferred.residual = None
 
     def defer(self, layer: Any, norm: Any, x: Any, args: Any, kwargs: Any) -> Any:
-        """`norm(x, ...)`, a method of `layer` that can take a residual and an activation."""
+        """Let `norm(x, ...)` wait. It is a method of `layer` that takes a residual too."""
         if self.waiting is not None or isinstance(x, Deferred):
             x = self.result(x)
         if type(x) is not self.tensor or not layer._is_plain():
@@ -121,7 +128,7 @@ class Flow:
         return _unwrap(value)
 
     def value(self, value: Any) -> Any:
-        """An operand of something that cannot be folded in."""
+        """Unwrap the operand of an op that cannot be folded in, and flush if the op could tell."""
         if self.waiting is not None and not self._is_plain(value):
             self.flush()
         return _unwrap(value) if isinstance(value, Deferred) else value
@@ -130,7 +137,7 @@ class Flow:
         return tuple([self.value(value) for value in values])
 
     def owner(self, value: Any, attribute: str) -> Any:
-        """`value`, before `attribute` is read, which may be a property."""
+        """Unwrap `value` so that `attribute` can be read, and flush if that may run a property."""
         value = self.value(value)
         if self.waiting is not None and not self._is_plain(getattr(type(value), attribute, None)):
             self.flush()
@@ -141,7 +148,7 @@ class Flow:
         return iterable if self._is_plain(iterable) else self._between_items(iterable)
 
     def share(self, value: Any) -> Any:
-        """A variable's value, which will be read again."""
+        """Note that the variable which holds `value` will be read again."""
         if isinstance(value, Deferred):
             value.holders += 1
         return value
@@ -163,7 +170,7 @@ class Flow:
         return self.bind_function(callee, *args, **kwargs)
 
     def bind_module(self, module: Any, args: Any, kwargs: Any) -> Callable[[], Any]:
-        """Its rewritten `forward` takes part in this flow, if that is the same as a call."""
+        """Run the module's rewritten `forward` in this flow, unless a call would do more."""
         function: Any = getattr(type(module), "forward", None)
         attributes = module.__dict__
         plan: Any = attributes.get(PLAN)
@@ -204,7 +211,7 @@ class Flow:
     def bind_known(
         self, callee: Any, function: Any, code: Any, body: Any, /, *args: Any, **kwargs: Any
     ) -> Callable[[], Any]:
-        """Where `callee` was `function`, bound or not, when `body` was made from its `code`."""
+        """Run `body`, rewritten from `function` and its `code`, if `callee` still is it."""
         if function.__code__ is code:
             if isinstance(callee, MethodType) and callee.__func__ is function:
                 return partial(body, self, callee.__self__, *args, **kwargs)
@@ -230,7 +237,7 @@ class Flow:
         return left
 
     def activate(self, activation: str, operand: Any) -> bool:
-        """Whether `operand` has become its activation."""
+        """Try to fold in a spelled-out activation. On success `operand` stands for its result."""
         return self.waiting is not None and self._fold(Step(activation, operand))
 
     def _is_plain(self, value: Any) -> bool:

@@ -76,7 +76,7 @@ class _Analysis:
 
 
 def last_reads(function: ast.FunctionDef) -> set[ast.Name]:
-    """It says nothing true of variables that an inner function or a comprehension reads."""
+    """The result does not hold for variables that an inner function or a comprehension reads."""
     analysis = _Analysis()
     analysis.block(function.body, frozenset())
     return analysis.last_reads

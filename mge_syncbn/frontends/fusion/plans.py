@@ -24,7 +24,10 @@ _COPY_METHODS = ("__reduce__", "__reduce_ex__", "__copy__", "__deepcopy__")
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """How the modules of one class are fused."""
+    """How the modules of one class are fused.
+
+    `body` is the rewritten `forward`, which runs in its caller's flow. `entry` starts a flow.
+    """
 
     planner: type["Planner"]
     cls: type
@@ -43,7 +46,7 @@ def _plan_again(planner: type["Planner"], cls: type) -> Plan:
 
 
 def _copies_itself(kind: type) -> bool:
-    """Its copy would keep the original's `forward`, and its pickle may be unable to name it."""
+    """Such a class is left unfused: a copy would keep the `forward` bound to the original."""
     return any(getattr(kind, m, None) is not getattr(object, m, None) for m in _COPY_METHODS)
 
 
@@ -98,7 +101,7 @@ def _entry(flow_class: type[Flow], function: Any, body: Any) -> FunctionType:
 
 
 class Planner:
-    """A framework fills in what comes first."""
+    """Makes plans and attaches them. Each framework's subclass sets the class variables."""
 
     flow: ClassVar[type[Flow]]
     stock_classes: ClassVar[tuple[type, ...]]  # those of its modules that a chain can pass through

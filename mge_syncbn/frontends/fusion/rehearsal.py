@@ -72,7 +72,7 @@ class Rehearsal:
         if "static" in vars(body):
             body, args = vars(body)["static"], args[1:]
         if "source" not in vars(body):
-            return bound()  # one of the layer's own, which leaves it to the flow
+            return bound()  # a body of our own layer, which only calls the flow
         source, this = vars(body)["source"], (body, *map(id, args[:1]))
         if this in callers:
             return UNKNOWN  # a guess might never end the recursion

@@ -73,7 +73,7 @@ def _dry(flow_class: type[Flow], outcomes: dict[int, list[str]], entered: set[in
     return DryFlow
 
 
-def outcomes_of(modules: list[tuple[str, Module]], flow_class: type[Flow]) -> dict[int, list[str]]:
+def _outcomes(modules: list[tuple[str, Module]], flow_class: type[Flow]) -> dict[int, list[str]]:
     """By norm, what happens wherever it is called. `modules` has parents first."""
     outcomes: dict[int, list[str]] = defaultdict(list)
     for guess in (False, True):
@@ -95,7 +95,7 @@ def outcomes_of(modules: list[tuple[str, Module]], flow_class: type[Flow]) -> di
 def report(
     modules: list[tuple[str, Module]], flow_class: type[Flow], ours: Any, any_norm: Any
 ) -> str:
-    outcomes, by_name = outcomes_of(modules, flow_class), dict(modules)
+    outcomes, by_name = _outcomes(modules, flow_class), dict(modules)
     flow = _dry(flow_class, {}, set())()
     rows = [("norm", "fused with")]
     for name, layer in modules:

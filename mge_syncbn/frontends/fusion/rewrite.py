@@ -158,7 +158,7 @@ class _Rewriter:
         if is_target or isinstance(node, _SYNTAX):
             return self.children(node)
         if isinstance(node, ast.BoolOp | ast.Compare | ast.UnaryOp):
-            return self.lazy(node)  # its operands have been seen to
+            return self.lazy(node)  # that makes its operands strict
         checked: ast.expr = _flow("value", self.unchecked(node))
         if isinstance(node, ast.Attribute) and self.is_field(node):  # spare the call
             checked = ast.IfExp(_flow("waiting").func, checked, node)

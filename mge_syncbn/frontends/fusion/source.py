@@ -73,9 +73,9 @@ class Source:
 
 
 def source_of(function: Any) -> Source:
-    """The tree is the caller's to change."""
+    """The function's source, with a copy of its tree that the caller may change."""
     if not isinstance(function, FunctionType):
-        raise Unreadable("is no Python function")
+        raise Unreadable("is not a Python function")
     if hasattr(function, "__wrapped__"):
         raise Unreadable("is decorated")
     source = vars(function).get("source")

@@ -3,7 +3,6 @@
 import atexit
 import functools
 from contextlib import AbstractContextManager
-from typing import Any
 
 from megengine import Tensor
 from megengine.core._imperative_rt.core2 import full_sync
@@ -54,8 +53,8 @@ class _InQueue(OverMpi):
         self._comp_node = comp_node
         atexit.register(self.job.finish_queued)  # while MegEngine is still open
 
-    def turn(self, label: bytes, *queue: Any) -> AbstractContextManager[None]:
-        return super().turn(label, self._comp_node, full_sync)
+    def turn(self, label: bytes) -> AbstractContextManager[None]:
+        return self._turn_of(self._comp_node, label, full_sync)
 
 
 @functools.cache

@@ -115,7 +115,7 @@ class Wire:
         (length,), room = known_shape(message), FRAME - HEADER
         if length <= room:
             return self._carry(message, label, length, rows)
-        # What is left of the message tells its frames apart.
+        # Each header spells how much of the message remains, so that no two frames look alike.
         parts = [
             self._carry(message[start : start + room], label, length - start, rows)
             for start in range(0, length, room)

@@ -15,7 +15,7 @@ from mge_syncbn.frontends.torch.step_op import through_op
 from mge_syncbn.frontends.torch.tensors import DTYPES
 from mge_syncbn.frontends.torch.watchers import is_watched
 from mge_syncbn.ir.extents import Extent
-from mge_syncbn.runtime.operation import Derivative, Mask, Operation
+from mge_syncbn.runtime.operation import Derivative, Flags, Operation
 from mge_syncbn.runtime.program import Call
 from mge_syncbn.runtime.tape import Tape
 
@@ -41,7 +41,7 @@ requires_grad = attrgetter("requires_grad")
 class _Recorder:
     """All that follows from an operation and the operands that want a gradient."""
 
-    def __init__(self, operation: Operation, wanted: Mask) -> None:
+    def __init__(self, operation: Operation, wanted: Flags) -> None:
         self.operation, self.tape = operation, Tape(operation, wanted)
         # The profiler and `grad_fn` show a function's class name.
         name = operation.graph.name.replace("\0", "")

@@ -31,5 +31,5 @@ def assemble(module: ir.Module, sm: str) -> str:
 
 
 def ptx(fused: Fused, sm: str) -> str:
-    """For a target such as "sm_80"."""
+    """The PTX of `fused`, for a target such as "sm_80"."""
     return assemble(generate(fused), sm)

@@ -46,7 +46,7 @@ def install() -> None:
     initialise = functools.partial(_init_process_group, group.init_process_group)
     for module in (dist, group, sys.modules[dist.launcher.__module__]):
         _replace(module, "init_process_group", initialise)
-    # With a card, these lead to `init_process_group`, which gives MegEngine's own group its place.
+    # With a card these stay as they are, and `init_process_group` switches to MegEngine's group.
     if not device.is_cuda_available():
         _replace(dist.launcher, "__init__", launcher.prepare)
         _replace(dist.launcher, "__call__", launcher.launch)
@@ -82,8 +82,8 @@ def _new_callback(
 
 
 def _call_trace(call: Callable[..., Any], trace: Any, /, *args: Any, **kwargs: Any) -> Any:
-    # Ranks exchange values as Python reaches each collective, and a symbolic first call has none.
-    # It compiles to the same graph either way.
+    # Ranks exchange values as Python reaches each collective, but a symbolic first call computes
+    # no values. So it runs op by op, which compiles to the same graph.
     trace._trace.symbolic = trace._trace.no_exec
     return call(trace, *args, **kwargs)
 

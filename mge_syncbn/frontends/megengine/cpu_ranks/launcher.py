@@ -63,7 +63,7 @@ def launch(launcher: Any, /, *args: Any, **kwargs: Any) -> list[Any]:
 
 
 def _is_data(value: object) -> bool:
-    """Whether a copy serves as well. A model's would lose its ties to an optimizer, say."""
+    """Whether rank 0's copy can replace `value`. A model's copy would lose its optimizer."""
     if type(value) is argparse.Namespace:
         value = vars(value)
     if type(value) is dict:
