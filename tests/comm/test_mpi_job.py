@@ -136,13 +136,16 @@ def test_joining_has_the_deadline_too():
 
 
 def join_under_a_watchdog():
-    faulthandler.dump_traceback_later(6, exit=True)
+    """faulthandler ends its thread when the timer is cancelled, or set again."""
+    before = set(os.listdir("/proc/self/task"))
+    faulthandler.dump_traceback_later(2 * HANG_SECONDS)
+    (watchdog,) = set(os.listdir("/proc/self/task")) - before
     gather()
-    stall()
+    return watchdog in os.listdir("/proc/self/task")
 
 
 def test_joining_leaves_the_users_watchdog_alone():
-    assert "in stall" in failure_of(2, join_under_a_watchdog, plain_mpiexec=True)
+    assert on_ranks(2, join_under_a_watchdog, plain_mpiexec=True) == [True, True]
 
 
 def catch_an_interruption():

@@ -9,7 +9,7 @@ def python(name, code, seconds=20, **options):
 
 def test_every_outcome_is_saved_as_it_comes(tmp_path, capsys):
     steps = [
-        python("hangs", "print('so far'); import time; time.sleep(60)", 1),
+        python("hangs", "print('so far'); import time; time.sleep(60)", 3),
         python("fails", "raise SystemExit(3)"),
         python("absent", "", wrapper=(str(tmp_path / "no-such-tool"),)),
         python("too-long", "", 100, is_timing=True),

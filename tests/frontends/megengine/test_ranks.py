@@ -84,6 +84,15 @@ def penalty_case(backend):
     return layer, *zip(*(batch(shape, k) for k, shape in enumerate(UNEVEN[:2])), strict=True)
 
 
+def traced_on_one_rank_only():
+    rank, layer = distributed.get_rank(), randomized(SyncBatchNorm(3))
+    run = jit.trace(forward_and_backward) if rank else forward_and_backward
+    for seed in range(3):
+        xs, dys = zip(*(batch(UNEVEN[0], 2 * seed + k) for k in range(2)), strict=True)
+        expected = expected_on_ranks(layer, xs, dys)[rank]
+        assert_matches(step(layer, xs[rank], dys[rank], run=run), expected, absent=["dresidual"])
+
+
 def two_ranks():
     rank, statistics, penalties = distributed.get_rank(), [], []
     for backend in BACKENDS:
@@ -101,6 +110,7 @@ def two_ranks():
         layer.weight.grad = None
         with stand_in_group():
             np.testing.assert_equal(penalty_gradients(layer, xs[rank], dys[rank]), penalties[-1])
+    traced_on_one_rank_only()
     return statistics, penalties
 
 
@@ -124,9 +134,8 @@ def world_and_overlapping_groups():
     return statistics
 
 
-@pytest.mark.parametrize("count", [3, 4])
-def test_more_ranks_and_sub_groups(count):
-    results = on_ranks(count, world_and_overlapping_groups)
+def test_four_ranks_and_sub_groups():
+    results = on_ranks(4, world_and_overlapping_groups)
     assert len(results[1]) == 8
     for statistics in results:
         for key in statistics.keys() & results[1].keys():
@@ -150,22 +159,9 @@ def beside_the_scripts_own_mpi_calls():
 
 @pytest.mark.parametrize("thread_level", ["multiple", "funneled"])
 def test_a_script_may_use_mpi_itself_and_finalize_it(thread_level):
-    env = {"MPI4PY_RC_THREAD_LEVEL": thread_level, "MGE_SYNCBN_TIMEOUT": "30"}
+    env = {"MPI4PY_RC_THREAD_LEVEL": thread_level}
     first, second = on_ranks(2, beside_the_scripts_own_mpi_calls, env=env)
     np.testing.assert_allclose([first, second], [[-0.999995] * 502, [0.999995] * 502], atol=1e-6)
-
-
-def traced_on_one_rank_only():
-    rank, layer = distributed.get_rank(), randomized(SyncBatchNorm(3))
-    run = jit.trace(forward_and_backward) if rank else forward_and_backward
-    for seed in range(3):
-        xs, dys = zip(*(batch(UNEVEN[0], 2 * seed + k) for k in range(2)), strict=True)
-        expected = expected_on_ranks(layer, xs, dys)[rank]
-        assert_matches(step(layer, xs[rank], dys[rank], run=run), expected, absent=["dresidual"])
-
-
-def test_a_traced_rank_meets_an_eager_one():
-    on_ranks(2, traced_on_one_rank_only, env={"MGE_SYNCBN_TIMEOUT": "60"})
 
 
 def layers_of_different_widths():

@@ -1,7 +1,11 @@
 """Run checks on real ranks of torch.distributed, over gloo on loopback."""
 
+import contextlib
+import functools
 import gc
+import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import traceback
@@ -19,17 +23,21 @@ from tests.ranks import HANG_SECONDS, ROOT
 def run_checks(ranks, checks, folder):
     """Call each of one module's `checks` on every rank, and return their tracebacks by name.
 
-    They share one job because starting it takes longer than they do.
+    They share one job because starting it takes longer than they do. Ranks 0 and 1 are separate
+    programs, with hash seeds and addresses of their own. The others are their forks.
     """
     names = [check.__name__ for check in checks]
     env = os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     command = [sys.executable, "-m", __name__, str(folder), checks[0].__module__, str(ranks)]
-    processes = [subprocess.Popen([*command, str(k), *names], env=env) for k in range(ranks)]
+    processes = [
+        subprocess.Popen([*command, first, *names], env=env, start_new_session=True) for first in "01"
+    ]
     try:
         statuses = [process.wait(2 * HANG_SECONDS) for process in processes]
     finally:
         for process in processes:
-            process.kill()
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
     failures = {name: [file.read_text() for file in folder.glob(f"{name}.*")] for name in names}
     if any(statuses):
         pytest.fail(f"the ranks ended with {statuses}: {failures}")
@@ -63,23 +71,35 @@ def leave_job():
     dist.destroy_process_group()
 
 
-def _main(folder, module, ranks, rank, *names):
-    for name in names:
+def _run_rank(folder, checks, ranks, rank):
+    for name, check in checks.items():
         # A new world for each, so that one's failure cannot leave messages for the next.
-        store = dist.FileStore(f"{folder}/store-{name}", int(ranks))
+        store = dist.FileStore(f"{folder}/store-{name}", ranks)
         timeout = timedelta(seconds=HANG_SECONDS / 2)
-        dist.init_process_group(
-            "gloo", store=store, rank=int(rank), world_size=int(ranks), timeout=timeout
-        )
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=timeout)
         torch.manual_seed(0)
         try:
-            getattr(import_module(module), name)(int(rank))
+            check(rank)
             dist.barrier()
         except BaseException:
             Path(folder, f"{name}.{rank}").write_text(traceback.format_exc())
         leave_job()
         gc.freeze()  # so that the next collection is quick
     gc.unfreeze()
+
+
+def _main(folder, module, ranks, first, *names):
+    checks = {name: getattr(import_module(module), name) for name in names}
+    run = functools.partial(_run_rank, folder, checks, int(ranks))
+    torch.compiler.reset()  # `leave_job` needs its slow imports, which the forks can share
+    own, *others = range(int(first), int(ranks), 2)
+    forks = [multiprocessing.get_context("fork").Process(target=run, args=[k]) for k in others]
+    for fork in forks:
+        fork.start()
+    run(own)
+    for fork in forks:
+        fork.join()
+    sys.exit(any(fork.exitcode for fork in forks))
 
 
 if __name__ == "__main__":

@@ -29,7 +29,10 @@ from mge_syncbn.torch import (
     SyncBatchNorm,
     active_group,
     convert_sync_batchnorm,
+    inplace_abn,
+    inplace_abn_sync,
     joinable,
+    set_active_group,
 )
 from tests.frontends.torch.job import jobs_of, leave_job
 from tests.frontends.torch.steps import assert_unchanged, random, state_of, trained
@@ -202,12 +205,24 @@ def check_a_dropped_wrapper_goes_at_once(rank):
         _ = layers.join_device
 
 
+def check_only_active_ranks_take_part(rank):
+    layer, x = InPlaceABNSync(3), random((4, 3, 5), seed=rank)
+    assert active_group(False) is None and active_group(True) is dist.group.WORLD
+    local = inplace_abn(x.clone(), layer.weight, layer.bias, None, None)
+    joined = inplace_abn_sync(x.clone(), layer.weight, layer.bias, None, None)
+    assert_close(joined, layer(x.clone()))
+    assert not torch.allclose(local, joined, atol=1e-3)
+    set_active_group(nn.Sequential(layer), active_group(rank == 1))
+    if rank == 1:
+        assert_close(layer(x.clone()), local)
+
+
 def check_a_changed_timeout_holds(rank):
     group = dist.new_group(timeout=timedelta(seconds=HANG_SECONDS))
     layer, x = SyncBatchNorm(3, process_group=group), random((4, 3))
     layer(x)
     with mock.patch.object(transports, "timeout_of", lambda *_: timedelta(seconds=0.25)):
-        time.sleep(0.01)
+        time.sleep(0.01)  # a transport keeps the timeout that it read for a millisecond
         if rank == 0:
             assert_refused(layer, x, "rank 1 did not come within 0.25 s")
     dist.barrier()
@@ -277,6 +292,7 @@ failures, test_on_every_rank = jobs_of(
             check_equal_blocks_share_a_compiled_graph,
             check_join,
             check_a_dropped_wrapper_goes_at_once,
+            check_only_active_ranks_take_part,
             check_a_changed_timeout_holds,
             check_fake_tensors_send_nothing,
             check_a_gpu_reads_its_verdicts_later,

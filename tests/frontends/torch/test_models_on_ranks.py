@@ -1,4 +1,4 @@
-"""Real models on two ranks, under DDP and FSDP2, eager and compiled, beside one process."""
+"""Converted models on two ranks, under DDP and FSDP2, eager and compiled, beside one process."""
 
 import copy
 from functools import partial
@@ -78,12 +78,31 @@ def check_compiled_blocks_under_fsdp2(rank):
     check_losses(rank, alone, wrap, (32, 48, 40))
 
 
+def check_a_hook_on_one_rank_changes_no_exchange(rank):
+    shortcut = nn.Sequential(nn.Conv2d(3, 3, 1), nn.SyncBatchNorm(3))
+    block = torchvision.models.resnet.BasicBlock(3, 3, downsample=shortcut)
+    model = nn.Sequential(block, timm.layers.BatchNormAct2d(3)).double()
+    alone = copy.deepcopy(model)
+    alone[0].downsample[1] = nn.BatchNorm2d(3).double()
+    convert_sync_batchnorm(model)
+    for module in (block.relu, shortcut, model[1].act) if rank else ():
+        module.register_forward_hook(lambda *_: None)
+    x, dy = (random((4, 3, 5, 5), torch.float64, seed).requires_grad_() for seed in (0, 1))
+    rows = slice(2 * rank, 2 * rank + 2)
+    expected, found = alone(x), nn.parallel.DistributedDataParallel(model)(x[rows])
+    expected.backward(dy)
+    expected_dx, x.grad = x.grad[rows], None
+    found.backward(dy[rows])
+    assert_close((found, x.grad[rows]), (expected[rows], expected_dx))
+
+
 failures, test_on_every_rank = jobs_of(
     {
         2: [
             check_resnet18_under_compiled_ddp,
             check_inductor_with_split_graphs_and_changing_sizes,
             check_compiled_blocks_under_fsdp2,
+            check_a_hook_on_one_rank_changes_no_exchange,
         ]
     }
 )

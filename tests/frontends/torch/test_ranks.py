@@ -269,7 +269,7 @@ def test_the_example_under_torchrun():
     loopback = ["--standalone", "--local-addr", "127.0.0.1"]
     finished = subprocess.run(
         [*launcher, *loopback, ROOT / "examples" / "torch_ddp.py"],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)},
         capture_output=True,
         text=True,
         timeout=HANG_SECONDS,

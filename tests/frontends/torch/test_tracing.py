@@ -1,5 +1,6 @@
 """torch.compile, torch.export and the other tracers, on one rank."""
 
+import os
 import subprocess
 import sys
 
@@ -17,6 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from mge_syncbn.layer import Options
 from mge_syncbn.torch import InPlaceABNSync, NaiveSyncBatchNorm, SyncBatchNorm, sync_batch_norm
 from tests.frontends.torch.steps import check_step, needs_torchscript, random, trained
+from tests.ranks import HANG_SECONDS, ROOT
 
 SHAPE = (4, 3, 5, 6)
 
@@ -118,17 +120,23 @@ def test_the_backward_op_checks_what_it_is_given():
         SyncBatchNorm(3)(random(SHAPE)).sum().backward()
 
 
+def check_in_another_process(program, x, y, folder, prologue):
+    torch.export.save(program, folder / "model.pt2")
+    torch.save((x, y), folder / "example.pt")
+    script = (
+        f"import sys, torch; {prologue}; x, y = torch.load('example.pt');"
+        "torch.testing.assert_close(torch.export.load('model.pt2').module()(x), y)"
+    )
+    env = os.environ | {"PYTHONPATH": str(ROOT)}
+    command = [sys.executable, "-c", script]
+    subprocess.run(command, cwd=folder, env=env, check=True, timeout=HANG_SECONDS)
+
+
 def test_a_graph_names_its_operations_by_content(tmp_path):
     """So PyTorch's caches and decomposed programs serve another process."""
     layer, x = trained(SyncBatchNorm(3, activation="silu")), random(SHAPE)
     program = torch.export.export(layer, (x,)).run_decompositions()
-    torch.export.save(program, tmp_path / "model.pt2")
-    torch.save((x, layer(x)), tmp_path / "example.pt")
-    script = (
-        "import torch, mge_syncbn.torch; x, y = torch.load('example.pt');"
-        "torch.testing.assert_close(torch.export.load('model.pt2').module()(x), y)"
-    )
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    check_in_another_process(program, x, layer(x), tmp_path, "import mge_syncbn.torch")
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
@@ -158,13 +166,8 @@ def test_export_in_eval_needs_only_pytorch(tmp_path):
         targets = [node.target for node in program.graph.nodes if node.op == "call_function"]
         assert targets.count(torch.ops.aten.batch_norm.default) == 6
         assert not any("mge_syncbn" in str(target) for target in targets)
-    torch.export.save(program, tmp_path / "model.pt2")
-    torch.save((other, model(other)), tmp_path / "example.pt")
-    script = (
-        "import sys, torch; sys.modules['mge_syncbn'] = None; x, y = torch.load('example.pt');"
-        "torch.testing.assert_close(torch.export.load('model.pt2').module()(x), y)"
-    )
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    without_us = "sys.modules['mge_syncbn'] = None"
+    check_in_another_process(program, other, model(other), tmp_path, without_us)
 
 
 def test_export_in_training_keeps_our_ops():
