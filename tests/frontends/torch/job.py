@@ -30,7 +30,8 @@ def run_checks(ranks, checks, folder):
     env = os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     command = [sys.executable, "-m", __name__, str(folder), checks[0].__module__, str(ranks)]
     processes = [
-        subprocess.Popen([*command, first, *names], env=env, start_new_session=True) for first in "01"
+        subprocess.Popen([*command, first, *names], env=env, start_new_session=True)
+        for first in "01"
     ]
     try:
         statuses = [process.wait(2 * HANG_SECONDS) for process in processes]
