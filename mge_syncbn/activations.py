@@ -20,7 +20,8 @@ def _relu6(z: Node) -> Node:
 def _gelu_tanh(z: Node) -> Node:
     """(1 + tanh u) / 2 is sigmoid(2 u), which is cheaper and cancels nothing."""
     scale = math.sqrt(8 / math.pi)
-    return z * make("sigmoid", z * (z * z * (0.044715 * scale) + scale))
+    square = minimum(z * z, 1e3)  # the sigmoid is flat by then, and an overflow would give NaN
+    return z * make("sigmoid", z * (square * (0.044715 * scale) + scale))
 
 
 def _mish(z: Node) -> Node:

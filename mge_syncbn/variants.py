@@ -174,9 +174,11 @@ def layer_graph(
         (z,) = stage.inline(context, x, *rest)
     if mask is not None:
         # Padding that is not finite stays out of the gradients, since zero times NaN is NaN.
-        is_usable = is_finite(
-            select(mask, 0, x + values["residual"] if "residual" in values else x)
-        )
+        # Finite padding may overflow when it is normalized, and spoil an activation's slope.
+        padding = x if variant.activation == "identity" else rounded(z, dtype)
+        if "residual" in values:
+            padding = rounded(padding + values["residual"], dtype)
+        is_usable = is_finite(select(mask, 0, padding))
         usable, *_ = stage.inline(context, select(is_usable, x, 0) - centre, *rest)
         z = select(is_usable, usable, stop_gradient(z))
 

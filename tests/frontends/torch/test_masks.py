@@ -70,6 +70,23 @@ def test_padding_that_is_not_finite_spoils_only_its_own_outputs(poison, is_train
     assert_close(actual, expected, 1e-5)
 
 
+@pytest.mark.parametrize(
+    ("activation", "dtype"),
+    [("gelu", torch.float16), ("silu", torch.float32), ("gelu_tanh", torch.float32)],
+    ids=str,
+)
+def test_padding_that_overflows_adds_nothing_to_the_gradients(activation, dtype):
+    layer = SyncBatchNorm(6, activation=activation)
+    x, dy = (random(SHAPE, dtype, seed) * MASK[:, None] / 8 for seed in range(2))
+    run = functools.partial(layer, mask=MASK)
+    expected = step(layer, x, dy, None, run)
+    x[1, :, 10], x[2, :, 4] = torch.finfo(dtype).min, torch.finfo(dtype).max
+    x[2, :, 5] = torch.finfo(dtype).max ** 0.7
+    actual = step(layer, x, dy, None, run)
+    for name in ("dx", "dweight", "dbias"):
+        assert (getattr(actual, name) == getattr(expected, name)).all()
+
+
 def test_a_batch_of_padding_leaves_the_statistics():
     layer = trained(SyncBatchNorm(6))
     before = state_of(layer)
