@@ -4,9 +4,18 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 
-from mge_syncbn import subgraph
+from mge_syncbn import subgraph, subgraph_fn
 from mge_syncbn.ir.extents import Layout
-from mge_syncbn.ops import MEMBERS, AllReduce, ChannelWindow, GetVarShape, Reduce, WhereGreater
+from mge_syncbn.ops import (
+    MEMBERS,
+    AllReduce,
+    ChannelWindow,
+    Concat,
+    GetVarShape,
+    Reduce,
+    Reshape,
+    WhereGreater,
+)
 from tests.calls import InterpretedCall, backward, full_derivative, operation_of
 from tests.passes.test_autodiff import check_against_differences
 from tests.random_axes import axes_graphs
@@ -134,3 +143,24 @@ def test_ranks_agree_where_a_batch_of_one_reads_two_ways(length):
     results = on_threads(3, lambda group: run(shards[group.rank], group))
     for parts, expected in zip(zip(*results, strict=True), run(slice(4)), strict=True):
         np.testing.assert_allclose(np.concatenate(parts), expected, atol=1e-12)
+
+
+@pytest.mark.parametrize("channels", [1, 4])
+def test_masks_in_a_body_that_is_cut(channels):
+    def body(inputs, f, c):
+        x, weight, flat = inputs
+        mask = f(Reshape(), flat, c((2, channels, 3), dtype="int32"))
+        y = f(WhereGreater(), mask, c(0), x * weight, c(0))
+        return (y, mask, f(Reduce("sum", 2), mask), f(Concat(0), flat, flat)), (True,) + (
+            False,
+        ) * 3
+
+    x, weight, mask = data(2, 4, 3), data(4), data(2, channels, 3, seed=1) > 0
+    inputs = np.where(mask, x, np.nan), weight, mask.ravel()
+    y, *counts = subgraph("Masked", "float32", None, 3)(body)(*inputs)
+    np.testing.assert_allclose(y, x * weight[:, None] * mask)
+    expected = mask, mask.sum(2, keepdims=True), np.tile(mask.ravel(), 2)
+    for actual, right in zip(counts, expected, strict=True):
+        assert (actual.dtype, actual.tolist()) == ("int32", right.tolist())
+    with pytest.raises(TypeError, match="subgraph_fn takes no bool"):
+        subgraph_fn("Masked", "float32", None, 3)(body)(*inputs)

@@ -15,5 +15,6 @@ _TORCH = Framework(
         "concat": lambda axis, *parts: torch.cat(parts, axis),
         "detach": lambda _, x: x.detach(),
     },
+    torch.Tensor.int,
 )
 run_regions = torch.compiler.disable(_TORCH.run)  # the cut depends on the sizes
