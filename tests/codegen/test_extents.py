@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from mge_syncbn.ir.extents import Layout
-from mge_syncbn.lrn import local_response_norm
+from mge_syncbn.lrn import local_response_norm, power_for
 from tests import reference
 from tests.calls import (
     TOLERANCES,
@@ -63,7 +63,7 @@ def test_windows(device, layout, size, beta, guards_end):
     for shape in shapes_for(device):
         (x, *_), dy = layer_inputs(shape)
         inputs = [x, *np.float32([[2], [0.5], [beta]])]
-        operation = operation_of(local_response_norm(size, beta == 0.75), inputs)
+        operation = operation_of(local_response_norm(size, power_for(2, 0.5, beta)), inputs)
         call = GuardedCall(shape, layout, device=device, guards_end=guards_end)
         slots = call.run(operation, inputs)
         derivative = operation.derivative((True, False, False, False), (True,))

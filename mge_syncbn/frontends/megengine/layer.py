@@ -15,6 +15,7 @@ from mge_syncbn.frontends.names import restart_counts
 from mge_syncbn.ir.extents import MAX_NDIM
 from mge_syncbn.layer import ALONE, Options, must_keep_input, prepare
 from mge_syncbn.runtime.program import Call
+from mge_syncbn.variants import BATCH_NORM
 
 
 def normalize(
@@ -67,4 +68,5 @@ def normalize(
             new.format = old.format
         old._reset(new)
     y = from_site(placed, y) if is_nhwc else y
-    return y.astype(amp._get_amp_low_prec_dtype()) if amp._enabled else y
+    is_cast = amp._enabled and options.norm == BATCH_NORM  # the other stock norms are not
+    return y.astype(amp._get_amp_low_prec_dtype()) if is_cast else y

@@ -10,7 +10,7 @@ from mge_syncbn.choices import choice
 from mge_syncbn.frontends.megengine.layer import normalize
 from mge_syncbn.frontends.megengine.routes import BACKENDS
 from mge_syncbn.layer import ALONE, Options, check_options, describe_extras
-from mge_syncbn.lrn import USUAL_BETA, check_window, local_response_norm
+from mge_syncbn.lrn import check_settings, local_response_norm, power_for
 from mge_syncbn.variants import GROUP_NORM, INSTANCE_NORM
 
 
@@ -65,7 +65,8 @@ def _across_channels(
 ) -> Tensor:
     if x.ndim < 3:
         raise ValueError(f"expected input of 3 or more axes, got shape {x.shape}")
-    return local_response_norm(size, beta == USUAL_BETA)(x, k, alpha, beta, backend=backend)[0]
+    norm = local_response_norm(int(size), power_for(k, alpha, beta))
+    return norm(x, k, alpha, beta, backend=backend)[0]
 
 
 class LocalResponseNorm(M.LocalResponseNorm):
@@ -73,7 +74,7 @@ class LocalResponseNorm(M.LocalResponseNorm):
 
     def __init__(self, *args: Any, backend: str = "auto", **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        check_window(self.kernel_size)
+        check_settings(self.kernel_size, self.k, self.alpha, self.beta)
         self.backend = choice("backend", backend, BACKENDS)
 
     def forward(self, inp: Tensor) -> Tensor:
@@ -94,7 +95,8 @@ class CrossMapLRN2d(M.Module):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.size, self.alpha, self.beta, self.k = check_window(size), alpha, beta, k
+        check_settings(size, k, alpha, beta)
+        self.size, self.alpha, self.beta, self.k = size, alpha, beta, k
         self.backend = choice("backend", backend, BACKENDS)
 
     def forward(self, inp: Tensor) -> Tensor:

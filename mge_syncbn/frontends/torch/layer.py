@@ -24,7 +24,12 @@ from mge_syncbn.frontends.torch.step_op import through_op
 from mge_syncbn.frontends.torch.stock import normalize_with_stock_ops
 from mge_syncbn.frontends.torch.tensors import describe, describe_all
 from mge_syncbn.frontends.torch.transports import OverTorch, traced_transport, transport_for
-from mge_syncbn.frontends.torch.watchers import is_exporting, is_watched, needs_stock_ops
+from mge_syncbn.frontends.torch.watchers import (
+    is_exporting,
+    is_watched,
+    needs_stock_ops,
+    refuse_proxy,
+)
 from mge_syncbn.layer import (
     ALONE,
     Options,
@@ -126,11 +131,7 @@ for _name, _x in (("layer", "Tensor x"), ("layer_in_place", "Tensor(x!) x")):
 
 def _run_watched(tensors: Tensors, options: Options, group: Any, caller: Caller) -> Tensor:
     x = tensors[0]
-    if isinstance(x, torch.fx.Proxy):
-        raise RuntimeError(
-            "torch.fx cannot trace into this layer, and would fix its mode if it could: make it a "
-            "leaf with Tracer.is_leaf_module, or call revert_sync_batchnorm first"
-        )
+    refuse_proxy(x)
     describe(x)  # refuses what is no tensor
     peers, mode = None if group is ALONE else live_group(group), needs_stock_ops(tensors)
     if mode and peers is not None:

@@ -8,10 +8,10 @@ from torch.nn import functional as F
 
 from mge_syncbn.frontends.torch.layer import normalize
 from mge_syncbn.frontends.torch.subgraphs import call_body
-from mge_syncbn.frontends.torch.watchers import is_exporting
+from mge_syncbn.frontends.torch.watchers import is_exporting, refuse_proxy
 from mge_syncbn.ir.extents import MAX_NDIM
 from mge_syncbn.layer import ALONE, Options, check_options, describe_extras
-from mge_syncbn.lrn import USUAL_BETA, check_window, local_response_norm
+from mge_syncbn.lrn import check_settings, local_response_norm, power_for
 from mge_syncbn.variants import GROUP_NORM, INSTANCE_NORM
 
 
@@ -39,6 +39,18 @@ class _Activated(nn.Module):
 class GroupNorm(_Activated, nn.GroupNorm):
     """`torch.nn.GroupNorm` on fused kernels: `activation(norm(input) + residual)`."""
 
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        device: Any = None,  # `skip_init` looks for it in the signature
+        dtype: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(num_groups, num_channels, eps, affine, device, dtype, **kwargs)
+
     def _options(self) -> Options:
         activation = self.activation, self.activation_param
         return Options(
@@ -54,6 +66,21 @@ class GroupNorm(_Activated, nn.GroupNorm):
 class _InstanceNorm(_Activated):
     ndim: int  # of a batch
 
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+        device: Any = None,
+        dtype: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            num_features, eps, momentum, affine, track_running_stats, device, dtype, **kwargs
+        )
+
     def _options(self) -> Options:
         training = self.training or not self.track_running_stats
         settings = (
@@ -66,6 +93,7 @@ class _InstanceNorm(_Activated):
         return Options(training, *settings, momentum_weighs_new=True, norm=INSTANCE_NORM)
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        refuse_proxy(input)
         if input.ndim not in (self.ndim - 1, self.ndim):
             raise ValueError(
                 f"expected {self.ndim - 1}D or {self.ndim}D input (got {input.ndim}D input)"
@@ -101,26 +129,25 @@ class InstanceNorm3d(_InstanceNorm, nn.InstanceNorm3d):
 
 
 @torch.compiler.assume_constant_result
-def _body(size: int, has_usual_beta: bool) -> str:
+def _body(size: int, power: str) -> str:
     """As text, since torch.compile cannot trace the recording of a body."""
-    return local_response_norm(size, has_usual_beta).record.text
+    return local_response_norm(size, power).record.text
 
 
 class _AcrossChannels(nn.Module):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        check_window(self.size)
+        check_settings(self.size, self.k, self.alpha, self.beta)
 
     def forward(self, input: Tensor) -> Tensor:
+        refuse_proxy(input)
         if input.ndim < 3:
             raise ValueError(f"expected input of 3 or more axes, got shape {tuple(input.shape)}")
         if is_exporting() or torch.jit.is_tracing():
             return F.local_response_norm(input, self.size, self.alpha, self.beta, self.k)
         x = input.flatten(MAX_NDIM - 1) if input.ndim > MAX_NDIM else input
         numbers = self.k, self.alpha / self.size, self.beta
-        # A branch, so that torch.compile guards on the comparison and passes a constant.
-        body = _body(self.size, True) if self.beta == USUAL_BETA else _body(self.size, False)
-        (y,) = call_body(body, (x, *numbers))
+        (y,) = call_body(_body(self.size, power_for(*numbers)), (x, *numbers))
         return y if x is input else y.view_as(input)
 
 

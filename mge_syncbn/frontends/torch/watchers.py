@@ -29,6 +29,14 @@ def is_watched(tensor: Tensor) -> bool:
     )
 
 
+def refuse_proxy(x: Tensor) -> None:
+    if isinstance(x, torch.fx.Proxy):
+        raise RuntimeError(
+            "torch.fx cannot trace into this layer: make it a leaf with Tracer.is_leaf_module, "
+            "or for a batch norm call revert_sync_batchnorm first"
+        )
+
+
 @torch.compiler.assume_constant_result
 def is_exporting() -> bool:
     """Asked outside the trace, where PyTorch 2.11 would say yes under torch.compile too."""

@@ -121,7 +121,7 @@ def test_masks_and_other_extents_assemble_without_spills(ptxas, layout, options)
 @both_layouts
 def test_a_window_assembles_without_spills(ptxas, layout):
     x, number = encode([[[1, 2]] * 3] * 2, "float16"), encode([1], "float32")
-    operation = operation_of(local_response_norm(5, True), [x, *[number] * 3])
+    operation = operation_of(local_response_norm(5, "roots"), [x, *[number] * 3])
     backward = operation.derivative((True, False, False, False), (True,)).operation
     for fused in kernels_of(operation, backward, layout=layout):
         assert not any(ptxas(ptx(fused, "sm_90"), "sm_90"))

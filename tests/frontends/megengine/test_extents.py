@@ -4,7 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
-from megengine import Tensor, jit
+from megengine import Tensor, amp, jit
 from megengine import module as M
 from megengine.autodiff import GradManager
 from megengine.traced_module import trace_module
@@ -156,3 +156,11 @@ def test_random_graphs_and_their_gradients(seed, ndim, backend):
 @pytest.mark.parametrize("seed", range(20))
 def test_more_random_graphs_on_the_portable_route(seed):
     check_random_graph(seed, 2 + seed % 4, "portable")
+
+
+@pytest.mark.parametrize(("name", "args"), [("GroupNorm", (3, 6)), ("InstanceNorm", (6,))])
+def test_autocast_leaves_the_dtype_as_it_does_for_the_stock_layer(name, args):
+    x = Tensor(batch(SHAPES[0])[0])
+    with amp.autocast():
+        ours, stock = (getattr(each, name)(*args)(x) for each in (layers, M))
+    assert ours.dtype == stock.dtype

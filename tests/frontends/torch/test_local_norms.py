@@ -22,6 +22,7 @@ CASES = {
     "volumes": ("InstanceNorm3d", (2,), {"momentum": None, **TRACKING}, (2, 2, 3, 3, 3)),
     "window": ("LocalResponseNorm", (5, 0.3), {}, (2, 20, 4, 5)),
     "even window": ("LocalResponseNorm", (2, 0.3, 0.4, 2), {}, (2, 5, 2, 2, 2, 3)),
+    "negative base": ("LocalResponseNorm", (3, -0.3, 2, -1), {}, (2, 5, 3)),
     "cross map": ("CrossMapLRN2d", (4, 0.3), {"k": 2}, (2, 3, 4, 5)),
 }
 
@@ -142,3 +143,18 @@ def test_bad_settings_are_refused():
         layers.GroupNorm(2, 4, activation="swirl")
     with pytest.raises(ValueError, match="positive number of channels"):
         layers.LocalResponseNorm(0)
+    with pytest.raises(TypeError, match="k must be a number"):
+        layers.LocalResponseNorm(3, k=None)
+
+
+@pytest.mark.parametrize("case", ["groups", "instances"])
+def test_skip_init_takes_them_as_it_takes_the_stock_layers(case):
+    name, args, options, _ = CASES[case]
+    layer = nn.utils.skip_init(getattr(layers, name), *args, **options, activation="relu")
+    assert (layer.weight.shape, layer.activation) == (args[-1:], "relu")
+
+
+@pytest.mark.parametrize("case", ["groups", "instances", "window"])
+def test_fx_is_told_to_make_them_leaves(case):
+    with pytest.raises(RuntimeError, match="is_leaf_module"):
+        torch.fx.symbolic_trace(nn.Sequential(twins(case)[0]))
