@@ -31,6 +31,9 @@ def _mish(z: Node) -> Node:
     return z * (excess * (1 / (excess + 2)))
 
 
+# The slopes of these are finite even where their operand is not.
+PIECEWISE_LINEAR = ("identity", "relu", "relu6", "leaky_relu")
+
 ACTIVATIONS = {
     "identity": Activation(lambda z, _: z, lambda y, _: y),
     "relu": Activation(lambda z, _: select(z <= 0, 0, z)),  # NaN passes, with its gradient

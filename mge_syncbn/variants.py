@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from mge_syncbn.activations import ACTIVATIONS
+from mge_syncbn.activations import ACTIVATIONS, PIECEWISE_LINEAR
 from mge_syncbn.dsl.instantiate import Context
 from mge_syncbn.dsl.subgraph import Subgraph
 from mge_syncbn.ir.extents import Extent
@@ -175,9 +175,11 @@ def layer_graph(
     if mask is not None:
         # Padding that is not finite stays out of the gradients, since zero times NaN is NaN.
         # Finite padding may overflow when it is normalized, and spoil an activation's slope.
-        padding = x if variant.activation == "identity" else rounded(z, dtype)
+        is_linear = variant.activation in PIECEWISE_LINEAR
+        padding = x if is_linear else rounded(z, dtype)
         if "residual" in values:
-            padding = rounded(padding + values["residual"], dtype)
+            padding += values["residual"]
+            padding = padding if is_linear else rounded(padding, dtype)
         is_usable = is_finite(select(mask, 0, padding))
         usable, *_ = stage.inline(context, select(is_usable, x, 0) - centre, *rest)
         z = select(is_usable, usable, stop_gradient(z))

@@ -72,7 +72,12 @@ def test_padding_that_is_not_finite_spoils_only_its_own_outputs(poison, is_train
 
 @pytest.mark.parametrize(
     ("activation", "dtype"),
-    [("gelu", torch.float16), ("silu", torch.float32), ("gelu_tanh", torch.float32)],
+    [
+        ("gelu", torch.float16),
+        ("silu", torch.float32),
+        ("gelu_tanh", torch.float32),
+        ("relu", torch.float32),
+    ],
     ids=str,
 )
 def test_padding_that_overflows_adds_nothing_to_the_gradients(activation, dtype):
