@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
-from mge_syncbn.codegen.builder import F32, F64, I32, I64, Value
+from mge_syncbn.codegen.builder import F32, F64, I32, I64, Value, bits_of
 
 
 @dataclass(frozen=True)
@@ -115,15 +115,23 @@ def _moderate_expm1(x: Value) -> Value:
     return series.fma(scale, scale - 1)
 
 
+def _copysign(magnitude: Value, sign: Value) -> Value:
+    """On bits: LLVM moves a later cast to float16 into its own, and then calls a library."""
+    width = bits_of(sign.element)
+    integer, sign_bit = ir.IntType(width), -1 << width - 1
+    bits = magnitude.bitcast(integer) & ~sign_bit | sign.bitcast(integer) & sign_bit
+    return bits.bitcast(sign.element)
+
+
 def tanh(x: Value) -> Value:
     grown = _moderate_expm1(x.intrinsic("fabs").at_most(20) * 2)
-    return (grown / (grown + 2)).intrinsic("copysign", x)
+    return _copysign(grown / (grown + 2), x)
 
 
 def erf(x: Value) -> Value:
     form = FORMATS[x.element]
     size = x.intrinsic("fabs").at_most(form.erf_limit)
-    return _moderate_expm1(-size * _polynomial(size, form.erf_terms)).intrinsic("copysign", x)
+    return _copysign(_moderate_expm1(-size * _polynomial(size, form.erf_terms)), x)
 
 
 def log(x: Value) -> Value:
@@ -165,6 +173,6 @@ def power(base: Value, exponent: Value) -> Value:
         1, exp(exponent * log(size))
     )
     is_odd = is_whole(exponent) & ~is_whole(exponent * 0.5)
-    signed = is_odd.select(magnitude.intrinsic("copysign", base), magnitude)
+    signed = is_odd.select(_copysign(magnitude, base), magnitude)
     undefined = (base < 0) & (size < math.inf) & ~is_whole(exponent)
     return base.equals(1).select(1, undefined.select(math.nan, signed))

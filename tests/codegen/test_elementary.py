@@ -114,3 +114,10 @@ def test_conversions_from_float64(target):
     np.testing.assert_array_equal(
         decode(run(lambda x: x, [x], "float64", target)), decode(encode(x, target))
     )
+
+
+@pytest.mark.parametrize("op", ["tanh", "erf", "pow", "abs", "neg", "floor", "max"])
+def test_a_float64_result_is_stored_as_float16_without_a_library_call(op):
+    operands = [np.linspace(-2, 2, 19), np.full(19, 3.0)][: 1 + (op in ("pow", "max"))]
+    actual = run(lambda *args: make(op, *args), operands, "float64", "float16")
+    np.testing.assert_allclose(actual, OPS[op].meaning(*operands), rtol=1e-3)
