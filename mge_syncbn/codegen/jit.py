@@ -24,6 +24,8 @@ def _features() -> Any:
     with compiling:
         binding.initialize_native_target()
         binding.initialize_native_asmprinter()
+        # LLVM may turn any float16 conversion into a call of this library's.
+        binding.load_library_permanently("libgcc_s.so.1")
         return binding.get_host_cpu_features()
 
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, ClassVar
 
-from mge_syncbn.frontends.fusion.source import Source, Unreadable, names_in, source_of
+from mge_syncbn.frontends.fusion.source import Parsed, Unreadable, names_in, source_of
 
 
 @dataclass
@@ -202,7 +202,7 @@ class Classes:
                 yield name, source.build(ast.fix_missing_locations(source.tree), converted)
 
     @classmethod
-    def _our_callee(cls, source: Source, callee: ast.expr, bases: list[type]) -> ast.expr | None:
+    def _our_callee(cls, source: Parsed, callee: ast.expr, bases: list[type]) -> ast.expr | None:
         def method(owner: str, name: str) -> ast.expr:
             return ast.Attribute(ast.Name(owner, ast.Load()), name, ast.Load())
 

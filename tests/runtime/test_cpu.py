@@ -1,5 +1,6 @@
 """Kernels over a long run: caches, threads, forks and very large tensors."""
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -7,9 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from llvmlite import ir
 
 from mge_syncbn import subgraph
 from mge_syncbn.codegen import jit
+from mge_syncbn.codegen.builder import F16, F64, I16, Code
 from mge_syncbn.frontends.numpy import ArrayCall
 from mge_syncbn.frontends.subgraphs import subgraph_operation
 from mge_syncbn.ir.extents import Layout
@@ -84,7 +87,11 @@ def test_threads_may_call_at_once_and_compile_each_kernel_once(compilations):
 FORK = """
 import multiprocessing
 import threading
+import ctypes
 import numpy as np
+from llvmlite import ir
+from mge_syncbn.codegen import jit
+from mge_syncbn.codegen.builder import F16, F64, I16, Code
 from mge_syncbn import subgraph
 
 def total(op):
@@ -140,3 +147,12 @@ def test_more_than_2_to_the_31_elements(layout):
         assert relative_error(actual.y[sample], expected.y[0]) < 2e-3
         assert relative_error(actual.dx[sample], expected.dx[0]) < 2e-3
     assert relative_error(actual.dweight, expected.dweight * copies) < 1e-5
+
+
+def test_a_conversion_that_llvm_leaves_to_a_library_is_linked():
+    code = Code(ir.Module(), "narrow", I16, F64)
+    code.ret(code.parameters[0].to(F16).bitcast(I16))
+    narrow = ctypes.CFUNCTYPE(ctypes.c_uint16, ctypes.c_double)(
+        jit.load(code.function.module, "narrow")
+    )
+    assert narrow(0.3) == np.float16(0.3).view(np.uint16)

@@ -14,10 +14,10 @@ from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, ClassVar
 
-PLAN = "_fusion_plan"  # the attribute of a module that holds its `plans.Plan`
+PLAN = "_fusion_plan"  # the attribute of a module that holds its `plans.FusionPlan`
 
 
-class Step:
+class Effect:
     """What a call of a framework's function does to `operand`."""
 
     def __init__(
@@ -28,7 +28,7 @@ class Step:
         self.argument = argument  # the activation's parameter, or the other summand
 
 
-Rule = Callable[..., Step | None]  # takes the arguments of the function that it describes
+Rule = Callable[..., Effect | None]  # takes the arguments of the function that it describes
 
 
 class Deferred:
@@ -223,7 +223,7 @@ class Flow:
         """`left + right`, or what `left += right` assigns."""
         # Nobody can tell whether a tensor is overwritten if nobody else has it.
         is_seen = in_place and not (isinstance(left, Deferred) and left.holders == 1)
-        if self.waiting is not None and self._fold(Step("add", left, is_seen, right)):
+        if self.waiting is not None and self._fold(Effect("add", left, is_seen, right)):
             return self.waiting
         is_of_norms = isinstance(left, Deferred) or isinstance(right, Deferred)
         total = self.add_plainly(self.value(left), self.value(right), in_place)
@@ -238,7 +238,7 @@ class Flow:
 
     def activate(self, activation: str, operand: Any) -> bool:
         """Try to fold in a spelled-out activation. On success `operand` stands for its result."""
-        return self.waiting is not None and self._fold(Step(activation, operand))
+        return self.waiting is not None and self._fold(Effect(activation, operand))
 
     def _is_plain(self, value: Any) -> bool:
         """Whether Python's own operations on `value` are sure to leave tensors alone."""
@@ -272,28 +272,28 @@ class Flow:
             self.flush()
         return partial(callee, *map(_unwrap, args), **kwargs)
 
-    def _fold(self, step: Step | None) -> bool:
-        """Make `step` part of the waiting norm, if nobody could tell."""
+    def _fold(self, effect: Effect | None) -> bool:
+        """Make `effect` part of the waiting norm, if nobody could tell."""
         deferred = self.waiting
-        if step is None or deferred is None:
+        if effect is None or deferred is None:
             return False
-        operand, argument = step.operand, step.argument
-        if step.kind == "add" and argument is deferred and not step.in_place:
+        operand, argument = effect.operand, effect.argument
+        if effect.kind == "add" and argument is deferred and not effect.in_place:
             operand, argument = argument, operand
-        if operand is not deferred or (deferred.holders > 1 and not step.in_place):
+        if operand is not deferred or (deferred.holders > 1 and not effect.in_place):
             return False
-        if step.kind == "add":
+        if effect.kind == "add":
             residual = _unwrap(argument)
             if deferred.residual is not None or type(residual) is not self.tensor:
                 return False
             if not self.can_add(deferred.x, residual):
                 return False
             deferred.residual = residual
-        elif step.kind != "identity":
+        elif effect.kind != "identity":
             is_number = argument is None or (type(argument) in _NUMBERS and abs(argument) < 1e30)
-            if not (is_number and self.can_activate(deferred.x, step.kind)):
+            if not (is_number and self.can_activate(deferred.x, effect.kind)):
                 return False
-            self.flush((step.kind, argument))
+            self.flush((effect.kind, argument))
         return True
 
 

@@ -15,7 +15,7 @@ from typing import Any, ClassVar
 
 from mge_syncbn.frontends.fusion.flow import PLAN, Flow
 from mge_syncbn.frontends.fusion.rewrite import rewrite
-from mge_syncbn.frontends.fusion.source import Source, Unreadable, package_of, source_of
+from mge_syncbn.frontends.fusion.source import Parsed, Unreadable, package_of, source_of
 
 Module = Any
 
@@ -23,7 +23,7 @@ _COPY_METHODS = ("__reduce__", "__reduce_ex__", "__copy__", "__deepcopy__")
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class FusionPlan:
     """How the modules of one class are fused.
 
     `body` is the rewritten `forward`, which runs in its caller's flow. `entry` starts a flow.
@@ -41,7 +41,7 @@ class Plan:
         return _plan_again, (self.planner, self.cls)
 
 
-def _plan_again(planner: type["Planner"], cls: type) -> Plan:
+def _plan_again(planner: type["Planner"], cls: type) -> FusionPlan:
     return planner.plan(cls)
 
 
@@ -146,20 +146,22 @@ class Planner:
         return [PLAN, *(name for name in methods if bound[name] is methods[name])]
 
     @classmethod
-    def plan(cls, kind: type) -> Plan:
+    def plan(cls, kind: type) -> FusionPlan:
         function = getattr(kind, "forward", None)
         return cls._plan(kind, function, getattr(function, "__code__", None))
 
     @classmethod
     @functools.lru_cache(maxsize=1024)
-    def _plan(cls, kind: type, function: Any, code: Any) -> Plan:
+    def _plan(cls, kind: type, function: Any, code: Any) -> FusionPlan:
         try:
             body = cls._body(function, kind, {})
         except Unreadable as reason:
-            return Plan(cls, kind, function, code, obstacle=f"{kind.__name__}.forward {reason}")
+            return FusionPlan(
+                cls, kind, function, code, obstacle=f"{kind.__name__}.forward {reason}"
+            )
         if isinstance(inspect.getattr_static(kind, "forward"), staticmethod):
             body = _without_self(body)
-        return Plan(cls, kind, function, code, body, _entry(cls.flow, function, body))
+        return FusionPlan(cls, kind, function, code, body, _entry(cls.flow, function, body))
 
     @classmethod
     def _shared_bodies(cls) -> dict[Any, Any]:
@@ -197,7 +199,7 @@ class Planner:
         return rewrite(source, cls.flow, follow, kind)
 
 
-def _target(source: Source, callee: ast.expr, kind: type) -> tuple[Any, type | None]:
+def _target(source: Parsed, callee: ast.expr, kind: type) -> tuple[Any, type | None]:
     """What `callee` will probably be in a method of `kind`, and `kind` if it is a method too."""
     first = source.function.__code__.co_varnames[:1]
     match callee:

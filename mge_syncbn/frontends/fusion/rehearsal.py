@@ -15,7 +15,7 @@ from typing import Any
 
 from mge_syncbn.frontends.fusion.flow import Deferred, Flow
 from mge_syncbn.frontends.fusion.rewrite import FLOW, VIEWS
-from mge_syncbn.frontends.fusion.source import UNRESOLVED, Source
+from mge_syncbn.frontends.fusion.source import UNRESOLVED, Parsed
 
 
 class Unknown:
@@ -60,7 +60,7 @@ class Rehearsal:
     """One call of a rewritten function."""
 
     flow: Flow
-    source: Source
+    source: Parsed
     variables: dict[str, Any]
     guess: bool  # what an unknown condition is taken to be
     callers: tuple[Any, ...]

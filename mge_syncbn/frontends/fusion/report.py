@@ -4,7 +4,7 @@ from collections import defaultdict
 from functools import partial
 from typing import Any
 
-from mge_syncbn.frontends.fusion.flow import PLAN, Deferred, Flow, Step
+from mge_syncbn.frontends.fusion.flow import PLAN, Deferred, Effect, Flow
 from mge_syncbn.frontends.fusion.rehearsal import UNKNOWN, Rehearsal, Unknown
 
 Module = Any
@@ -53,12 +53,12 @@ def _dry(flow_class: type[Flow], outcomes: dict[int, list[str]], entered: set[in
             is_known = isinstance(left, int | str) and type(right) is type(left)
             return left + right if is_known else UNKNOWN
 
-        def _fold(self, step: Step | None) -> bool:
+        def _fold(self, effect: Effect | None) -> bool:
             deferred = self.waiting
-            if super()._fold(step):
+            if super()._fold(effect):
                 return True
-            if deferred and step and deferred in (step.operand, step.argument):
-                if step.in_place and step.operand is not deferred:
+            if deferred and effect and deferred in (effect.operand, effect.argument):
+                if effect.in_place and effect.operand is not deferred:
                     self.cause = "it is added in place to another tensor"
                 elif deferred.holders > 1:
                     self.cause = "its output is used twice"

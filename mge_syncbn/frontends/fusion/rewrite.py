@@ -17,7 +17,7 @@ from typing import Any
 from mge_syncbn.frontends.fusion.flow import Flow
 from mge_syncbn.frontends.fusion.idioms import Idiom, Marker
 from mge_syncbn.frontends.fusion.liveness import last_reads
-from mge_syncbn.frontends.fusion.source import UNRESOLVED, Source, Unreadable, package_of
+from mge_syncbn.frontends.fusion.source import UNRESOLVED, Parsed, Unreadable, package_of
 
 FLOW = "_fusion_flow"  # the first parameter of a rewritten function
 
@@ -53,7 +53,7 @@ def _is_binding_of(name: str, node: ast.Name | ast.arg) -> bool:
 
 class _Rewriter:
     def __init__(
-        self, source: Source, flow: type[Flow], follow: Follower, kind: type | None
+        self, source: Parsed, flow: type[Flow], follow: Follower, kind: type | None
     ) -> None:
         self.source, self.flow, self.follow = source, flow, follow
         self.constants: dict[str, Any] = {}
@@ -279,7 +279,7 @@ class _Rewriter:
         return _load(name)
 
 
-def rewrite(source: Source, flow: type[Flow], follow: Follower, kind: type | None) -> FunctionType:
+def rewrite(source: Parsed, flow: type[Flow], follow: Follower, kind: type | None) -> FunctionType:
     """The function's *body*: it takes a flow first, and its arguments and result may be lazy.
 
     `kind` is the class of `self`, if the function is a method.

@@ -21,7 +21,7 @@ class Unreadable(Exception):
 
 
 @dataclass(frozen=True)
-class Source:
+class Parsed:
     function: FunctionType
     tree: ast.FunctionDef
     class_name: str  # which mangles the function's private names
@@ -72,14 +72,14 @@ class Source:
         return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 
 
-def source_of(function: Any) -> Source:
+def source_of(function: Any) -> Parsed:
     """The function's source, with a copy of its tree that the caller may change."""
     if not isinstance(function, FunctionType):
         raise Unreadable("is not a Python function")
     if hasattr(function, "__wrapped__"):
         raise Unreadable("is decorated")
     source = vars(function).get("source")
-    if not isinstance(source, Source):
+    if not isinstance(source, Parsed):
         source = _read(function)
     return replace(source, tree=copy.deepcopy(source.tree))
 
@@ -93,7 +93,7 @@ def package_of(value: Any) -> str:
     return str(getattr(value, "__module__", None)).partition(".")[0]
 
 
-def _read(function: FunctionType) -> Source:
+def _read(function: FunctionType) -> Parsed:
     code = function.__code__
     file = _parse("".join(linecache.getlines(code.co_filename, function.__globals__)))
     for statement in file.body:
@@ -105,7 +105,7 @@ def _read(function: FunctionType) -> Source:
             imports = [node for node in file.body if isinstance(node, ast.Import | ast.ImportFrom)]
             for body in ([*imports, statement], [statement], file.body):
                 if code in _codes(_compile(ast.Module(body, []), function)):
-                    return Source(function, tree, class_name)
+                    return Parsed(function, tree, class_name)
             raise Unreadable("differs from its source file")
     raise Unreadable("has no source")
 

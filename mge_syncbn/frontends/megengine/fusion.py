@@ -9,14 +9,14 @@ from megengine import module as M
 from megengine.core._imperative_rt.core2 import is_tracing_module
 from megengine.traced_module import register_supported_type
 
-from mge_syncbn.frontends.fusion.flow import Flow, Rule, Step, defer_batch_norm, defer_forward
-from mge_syncbn.frontends.fusion.plans import Plan, Planner
+from mge_syncbn.frontends.fusion.flow import Effect, Flow, Rule, defer_batch_norm, defer_forward
+from mge_syncbn.frontends.fusion.plans import FusionPlan, Planner
 from mge_syncbn.frontends.megengine.modules import SyncBatchNorm
 from mge_syncbn.frontends.megengine.routes import current_mode
 from mge_syncbn.frontends.megengine.site import EXPORTED
 from mge_syncbn.frontends.megengine.tensors import device_of, dtype_of, format_of, known_shape
 
-register_supported_type(Plan)
+register_supported_type(FusionPlan)
 
 _WIDENED = ("silu", "hardswish", "gelu", "mish")  # autocast computes these in float32
 _BUILT_IN = (
@@ -30,14 +30,14 @@ _BUILT_IN = (
 
 
 def _activation(name: str) -> Rule:
-    return lambda x: Step(name, x)
+    return lambda x: Effect(name, x)
 
 
-def _dropout(inp: Any, drop_prob: Any, training: Any = True) -> Step | None:
+def _dropout(inp: Any, drop_prob: Any, training: Any = True) -> Effect | None:
     is_idle = isinstance(drop_prob, int | float) and (
         drop_prob == 0 or (training is False and 0 < drop_prob < 1)
     )
-    return Step("identity", inp, True) if is_idle else None  # it returns its very input
+    return Effect("identity", inp, True) if is_idle else None  # it returns its very input
 
 
 def _elemwise(module: Any, x: Any, y: Any = None, *more: Any) -> Any:
@@ -60,15 +60,15 @@ class MegEngineFlow(Flow):
     functions: ClassVar[dict[Any, Rule]] = {
         F.relu: _activation("relu"),
         F.relu6: _activation("relu6"),
-        F.leaky_relu: lambda inp, negative_slope=0.01: Step(
+        F.leaky_relu: lambda inp, negative_slope=0.01: Effect(
             "leaky_relu", inp, False, negative_slope
         ),
         F.silu: _activation("silu"),
         F.hswish: _activation("hardswish"),
         F.gelu: _activation("gelu"),
         F.dropout: _dropout,
-        F.copy: lambda inp, device=None: Step("identity", inp) if device is None else None,
-        F.add: lambda x, y: Step("add", x, False, y),
+        F.copy: lambda inp, device=None: Effect("identity", inp) if device is None else None,
+        F.add: lambda x, y: Effect("add", x, False, y),
     }
     methods: ClassVar[dict[str, Rule]] = {}
     function_names: ClassVar[dict[Any, str]] = {

@@ -8,9 +8,9 @@ from torch.nn import functional as F
 
 from mge_syncbn.frontends.fusion.flow import (
     Deferred,
+    Effect,
     Flow,
     Rule,
-    Step,
     defer_batch_norm,
     defer_forward,
 )
@@ -23,29 +23,31 @@ _CALL = nn.Module.__call__  # torch.fx replaces it while it traces
 
 
 def _activation(name: str, always_in_place: bool = False) -> Rule:
-    return lambda input, inplace=always_in_place: Step(name, input, inplace)
+    return lambda input, inplace=always_in_place: Effect(name, input, inplace)
 
 
 def _add(in_place: bool) -> Rule:
-    def rule(input: Any, other: Any = None, *more: Any, **options: Any) -> Step | None:
-        return None if more or options else Step("add", input, in_place, other)
+    def rule(input: Any, other: Any = None, *more: Any, **options: Any) -> Effect | None:
+        return None if more or options else Effect("add", input, in_place, other)
 
     return rule
 
 
-def _hardtanh(input: Any, min_val: Any = -1, max_val: Any = 1, inplace: Any = False) -> Step | None:
+def _hardtanh(
+    input: Any, min_val: Any = -1, max_val: Any = 1, inplace: Any = False
+) -> Effect | None:
     is_known = isinstance(min_val, int | float) and isinstance(max_val, int | float)
-    return Step("relu6", input, inplace) if is_known and min_val == 0 and max_val == 6 else None
+    return Effect("relu6", input, inplace) if is_known and min_val == 0 and max_val == 6 else None
 
 
-def _gelu(input: Any, approximate: str = "none", **options: Any) -> Step | None:
+def _gelu(input: Any, approximate: str = "none", **options: Any) -> Effect | None:
     name = {"none": "gelu", "tanh": "gelu_tanh"}.get(approximate)
-    return Step(name, input) if name and not options else None
+    return Effect(name, input) if name and not options else None
 
 
-def _dropout(input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False) -> Step | None:
+def _dropout(input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False) -> Effect | None:
     is_idle = isinstance(p, int | float) and (p == 0 or (training is False and 0 < p <= 1))
-    return Step("identity", input, True) if is_idle else None  # it returns its very input
+    return Effect("identity", input, True) if is_idle else None  # it returns its very input
 
 
 class TorchFlow(Flow):
@@ -56,15 +58,15 @@ class TorchFlow(Flow):
         torch.relu_: _activation("relu", True),
         F.relu6: _activation("relu6"),
         F.hardtanh: _hardtanh,
-        F.leaky_relu: lambda input, negative_slope=0.01, inplace=False: Step(
+        F.leaky_relu: lambda input, negative_slope=0.01, inplace=False: Effect(
             "leaky_relu", input, inplace, negative_slope
         ),
-        F.leaky_relu_: lambda input, negative_slope=0.01: Step(
+        F.leaky_relu_: lambda input, negative_slope=0.01: Effect(
             "leaky_relu", input, True, negative_slope
         ),
-        F.elu: lambda input, alpha=1.0, inplace=False: Step("elu", input, inplace, alpha),
+        F.elu: lambda input, alpha=1.0, inplace=False: Effect("elu", input, inplace, alpha),
         F.elu_: lambda input, alpha=1.0, *scales: (
-            None if scales else Step("elu", input, True, alpha)
+            None if scales else Effect("elu", input, True, alpha)
         ),
         F.silu: _activation("silu"),
         F.hardswish: _activation("hardswish"),
