@@ -30,7 +30,9 @@ def check(layer, x, mask, run=None, dy=None, residual=None):
     (expected,) = expected_step(
         layer, [x], [dy], (residual is not None and [residual]) or None, [array(mask)]
     )
-    actual = step(layer, x, dy, residual, functools.partial(run or layer, mask=mask))
+    actual = step(
+        layer, x, dy, residual, functools.partial(layer if run is None else run, mask=mask)
+    )
     assert_close(actual, expected, TOLERANCES[x.dtype])
 
 
