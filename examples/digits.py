@@ -109,8 +109,7 @@ def compare_losses() -> None:
 
 def compare_accuracy(steps: int) -> None:
     results = []
-    # MegEngine has no groups on CPUs, so its own SyncBatchNorm keeps each rank's statistics apart.
-    for name, norm in ("synchronized (ours)", SyncBatchNorm), ("local (stock)", M.SyncBatchNorm):
+    for name, norm in ("synchronized (ours)", SyncBatchNorm), ("local (stock)", M.BatchNorm2d):
         model = make_model(norm)
         losses = islice(training(model), steps)
         with tqdm(losses, f"{name:19}", steps, ncols=90, disable=dist.get_rank() > 0) as bar:
