@@ -17,7 +17,9 @@ from megengine.distributed import group_barrier, launcher, make_allreduce_cb
 from megengine.functional import distributed as collectives
 
 from tests.cli.test_run import listening_addresses
+from tests.frontends.megengine.steps import assert_matches, step
 from tests.ranks import on_ranks, run_script, try_on_ranks
+from tests.reference import sync_batch_norm
 
 SHAPE = (6, 2, 6, 1)
 
@@ -201,6 +203,11 @@ def check_stock_layer(rank):
     layer = M.SyncBatchNorm(1)
     y = layer(Tensor([[1.0 + 2 * rank]]))
     assert y.item() == pytest.approx(2 * rank - 1, abs=1e-4)
+    # MegEngine's own path goes wrong only now and then.
+    for seed in range(40):
+        xs, dys = draw(seed, (2, 2, 2, 16, 8, 8))
+        actual = step(M.SyncBatchNorm(16), xs[rank], dys[rank])
+        assert_matches(actual, sync_batch_norm([*xs], dys=[*dys])[rank], absent=["dresidual"])
 
 
 def train(rank):

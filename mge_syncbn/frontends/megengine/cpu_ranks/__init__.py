@@ -12,7 +12,10 @@ from typing import Any
 
 import megengine.distributed as dist
 from megengine import device, jit
+from megengine import functional as F
 from megengine.distributed import functional, group, helper
+from megengine.functional import nn
+from megengine.module import batchnorm
 
 from mge_syncbn.comm import environment, mpi
 from mge_syncbn.frontends.megengine.cpu_ranks import collectives, launcher
@@ -42,6 +45,9 @@ def install() -> None:
     _replace(functional, "apply", collectives.apply)
     _replace(dist.Group, "check", lambda _, ranks: mpi.new_group(ranks))
     _replace(jit.trace, "__call__", functools.partial(_call_trace, jit.trace.__call__))
+    normalize = functools.partial(_sync_batch_norm, nn.sync_batch_norm)
+    for module in (F, nn, batchnorm):
+        _replace(module, "sync_batch_norm", normalize)
     helper.AllreduceCallback.__new__ = _new_callback
     initialise = functools.partial(_init_process_group, group.init_process_group)
     for module in (dist, group, sys.modules[dist.launcher.__module__]):
@@ -64,6 +70,21 @@ def _replace(owner: object, name: str, replacement: Callable[..., Any]) -> None:
         return (replacement if is_over_mpi() else original)(*args, **kwargs)
 
     setattr(owner, name, either)
+
+
+def _sync_batch_norm(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """With several ranks MegEngine's own takes a path whose gradients are wrong on a CPU."""
+    # Only now, since importing these may be what has imported MegEngine.
+    from mge_syncbn.frontends.megengine.layer import normalize
+    from mge_syncbn.layer import Options
+
+    given = inspect.signature(stock).bind(*args, **kwargs)
+    given.apply_defaults()
+    x, mean, var, weight, bias, training, momentum, eps, eps_mode, ranks = given.args
+    if not training:
+        return stock(*args, **kwargs)
+    options = Options(True, momentum, eps, eps_mode)
+    return normalize(x, None, weight, bias, mean, var, options, ranks, "auto")
 
 
 def _start_no_server(server: Any, port: int = 0) -> None:
