@@ -4,17 +4,16 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from mge_syncbn.dsl.dialect import ELEMENTWISE
 from mge_syncbn.ir.nodes import Node, make, maximum, minimum, select
+
+_relu6, _silu, _gelu = (ELEMENTWISE[name, 1] for name in ("relu6", "silu", "gelu"))
 
 
 class Activation(NamedTuple):
     apply: Callable[[Node, Node], Node]
     invert: Callable[[Node, Node], Node] | None = None
     default_param: float = 0.0
-
-
-def _relu6(z: Node) -> Node:
-    return minimum(6, maximum(0, z))  # in this order, the slope is 0 at both kinks
 
 
 def _gelu_tanh(z: Node) -> Node:
@@ -49,9 +48,9 @@ ACTIVATIONS = {
         lambda y, alpha: select(y > 0, y, make("log1p", maximum(y * (1 / alpha), 2.0**-24 - 1))),
         default_param=1.0,
     ),
-    "silu": Activation(lambda z, _: z * make("sigmoid", z)),
+    "silu": Activation(lambda z, _: _silu(z)),
     "hardswish": Activation(lambda z, _: z * (_relu6(z + 3) * (1 / 6))),
-    "gelu": Activation(lambda z, _: z * (make("erf", z * math.sqrt(0.5)) * 0.5 + 0.5)),
+    "gelu": Activation(lambda z, _: _gelu(z)),
     "gelu_tanh": Activation(lambda z, _: _gelu_tanh(z)),
     "mish": Activation(lambda z, _: _mish(z)),
 }

@@ -149,7 +149,7 @@ def _floor_divide(a: Node, b: Node) -> Node:
 
 
 def _relu6(a: Node) -> Node:
-    return minimum(6, maximum(0, a))
+    return minimum(6, maximum(0, a))  # in this order, the slope is 0 at both kinks
 
 
 def _softplus(a: Node) -> Node:

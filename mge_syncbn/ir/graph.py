@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -99,6 +100,11 @@ class Graph:
     @cached_property
     def nodes(self) -> list[Node]:
         return walk(self.values)
+
+    @cached_property
+    def uses(self) -> Counter[Node]:
+        """How often each node is an operand, or is stored."""
+        return Counter([*self.values, *(arg for node in self.nodes for arg in node.args)])
 
     def with_values(self, values: Iterable[Node]) -> Graph:
         stores = (replace(s, value=value) for s, value in zip(self.stores, values, strict=True))

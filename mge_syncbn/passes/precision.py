@@ -6,7 +6,6 @@ in the two places where that would cancel digits: subtracting a mean, and summin
 """
 
 import functools
-from collections import Counter
 from collections.abc import Sequence
 
 from mge_syncbn.ir.extents import Extent
@@ -38,10 +37,8 @@ WIDE, NARROW = DType.FLOAT64, DType.FLOAT32
 # Where a sample is above HUGE, elements are scaled by SHRINK. Float32 then holds the square of
 # that sample, and a run of the squares of the largest numbers.
 HUGE, SHRINK = 2.0**24, 2.0**-72
-ROUNDS_TO_ZERO = {
-    DType.FLOAT16: 2.0**-25,
-    DType.BFLOAT16: 2.0**-134,
-}  # the largest number that does
+# The largest number that each 16-bit dtype rounds to zero.
+ROUNDS_TO_ZERO = {DType.FLOAT16: 2.0**-25, DType.BFLOAT16: 2.0**-134}
 
 
 def _fits_narrow(node: Node) -> bool:
@@ -90,7 +87,7 @@ class Narrowing:
     """A segment's full-size elementwise nodes in float32."""
 
     def __init__(self, segment: Graph) -> None:
-        self._uses = Counter([*segment.values, *(arg for n in segment.nodes for arg in n.args)])
+        self._uses = segment.uses
         # Nodes that equal `exact * factor + rest`: an input less a float32, then small terms.
         self._centred: dict[Node, tuple[Node, Node | None, Node]] = {}
 

@@ -142,7 +142,7 @@ class RowSweep(Body):
         """Loop over channels, giving a way to visit stretches of each one's rows."""
         code, task, lanes = self.code, self.task, self.lanes
         with code.loop(first, last) as column:
-            scalars = task.load_operands(self.sweep, column, 1)
+            scalars = task.load_operands(self.sweep, [column], 1)
             operands = {node: value.splat(lanes) for node, value in scalars.items()}
             totals = {total: Variable(code.constant(F64, 0, lanes)) for total in self.sweep.sums}
             yield partial(self._visit, task.first + column, operands, totals)
@@ -217,7 +217,7 @@ class ColumnSweep(Body):
                 [row] if rows_apart is None else [row + rows_apart * k for k in range(self.streams)]
             )
             spots = [self._spot(each, task.first * spread + column, stride) for each in own]
-            results = self.compute(spots, lanes, task.load_operands(self.sweep, column, lanes))
+            results = self.compute(spots, lanes, task.load_operands(self.sweep, [column], lanes))
             for total, value in results.sums.items():
                 running = self.partials[total] + column
                 running.store(running.load(lanes) + value.to(F64))

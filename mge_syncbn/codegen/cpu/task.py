@@ -56,12 +56,15 @@ class Task:
         element, index = memory_type(LLVM_TYPES[operand.dtype]), self.fused.operands.index(operand)
         return (self.block.of(F64) + self.schedule.pitch * index).of(element)
 
-    def load_operands(self, sweep: Sweep, column: Value, lanes: int) -> dict[Node, Value]:
-        loaded = {}
-        for operand in sweep.operands:
-            value = (self._operand_row(operand) + column).load(lanes)
-            loaded[operand] = value.to(LLVM_TYPES[operand.dtype])
-        return loaded
+    def _load(self, row: Pointer, starts: list[Value], lanes: int) -> Value:
+        """`starts` has a column for each lane, or one for them all."""
+        return self.frame.code.join([(row + at).load(lanes // len(starts)) for at in starts])
+
+    def load_operands(self, sweep: Sweep, starts: list[Value], lanes: int) -> dict[Node, Value]:
+        return {
+            node: self._load(self._operand_row(node), starts, lanes).to(LLVM_TYPES[node.dtype])
+            for node in sweep.operands
+        }
 
     def emit_channel_arithmetic(self, phase: Phase, lanes: int) -> None:
         code, whole = self.frame.code, self.width & -lanes
@@ -84,10 +87,9 @@ class Task:
         """Those of earlier sweeps are still in the block, and need not be worked out again."""
         phases, spread = self.fused.phases, self.schedule.spread
         starts = [(index + lane) * spread for lane in range(lanes if self.frame.has_rows else 1)]
-        known = {}
-        for node in (n for each in phases[: phases.index(phase)] for n in each.sweep.operands):
-            parts = [(self._operand_row(node) + at).load(lanes // len(starts)) for at in starts]
-            known[node] = self.frame.code.join(parts).to(LLVM_TYPES[node.dtype])
+        known: dict[Node, Value] = {}
+        for earlier in phases[: phases.index(phase)]:
+            known |= self.load_operands(earlier.sweep, starts, lanes)
         return known
 
     def _channels(self, phase: Phase, index: Value, lanes: int) -> None:
@@ -96,8 +98,7 @@ class Task:
 
         def merge(part: Value, starts: list[Value]) -> None:
             for total, result in totals.items():
-                row = self.partials(total, part)
-                result.value += code.join([(row + at).load(lanes // len(starts)) for at in starts])
+                result.value += self._load(self.partials(total, part), starts, lanes)
 
         if totals:
             with code.loop(0, self.schedule.parts) as part:

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -32,12 +31,11 @@ ARITHMETIC = ("neg", "add", "sub", "mul", "div")
 
 def _with_multiply_adds(segment: Graph) -> Graph:
     """Each op allocates its result, which for a large tensor costs more than the arithmetic."""
-    uses = Counter([*segment.values, *(arg for node in segment.nodes for arg in node.args)])
     new: dict[Node, Node] = {}
     for node in segment.nodes:
         new[node] = node.with_args(new[arg] for arg in node.args)
         for product, addend in (node.args, node.args[::-1]) if node.op == "add" else ():
-            if product.op == "mul" and product.is_full and uses[product] == 1:
+            if product.op == "mul" and product.is_full and segment.uses[product] == 1:
                 new[node] = make("fma", *(new[arg] for arg in (*product.args, addend)))
     return segment.with_values(new[value] for value in segment.values)
 

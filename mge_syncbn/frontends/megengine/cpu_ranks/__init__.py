@@ -45,7 +45,8 @@ def install() -> None:
     _replace(functional, "apply", collectives.apply)
     _replace(dist.Group, "check", lambda _, ranks: mpi.new_group(ranks))
     _replace(jit.trace, "__call__", functools.partial(_call_trace, jit.trace.__call__))
-    normalize = functools.partial(_sync_batch_norm, nn.sync_batch_norm)
+    stock = nn.sync_batch_norm
+    normalize = functools.partial(_sync_batch_norm, stock, inspect.signature(stock))
     for module in (F, nn, batchnorm):
         _replace(module, "sync_batch_norm", normalize)
     helper.AllreduceCallback.__new__ = _new_callback
@@ -72,13 +73,15 @@ def _replace(owner: object, name: str, replacement: Callable[..., Any]) -> None:
     setattr(owner, name, either)
 
 
-def _sync_batch_norm(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _sync_batch_norm(
+    stock: Callable[..., Any], signature: inspect.Signature, /, *args: Any, **kwargs: Any
+) -> Any:
     """With several ranks MegEngine's own takes a path whose gradients are wrong on a CPU."""
     # Only now, since importing these may be what has imported MegEngine.
     from mge_syncbn.frontends.megengine.layer import normalize
     from mge_syncbn.layer import Options
 
-    given = inspect.signature(stock).bind(*args, **kwargs)
+    given = signature.bind(*args, **kwargs)
     given.apply_defaults()
     x, mean, var, weight, bias, training, momentum, eps, eps_mode, ranks = given.args
     if not training:
