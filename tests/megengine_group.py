@@ -33,7 +33,8 @@ def _collective(op, message, twins):
     members = [int(rank) for rank in op.key.removesuffix(BACKEND).split(",")]
     assert (op.nr_devices, op.rank) == (len(members), members.index(group.get_rank()))
     if twins:
-        assert op.mode != Mode.ALL_TO_ALL, "twins cannot add each other's slices"
+        # Twins reduce this rank's slice too, so they serve only layers that fit in the first one.
+        assert op.mode != Mode.ALL_TO_ALL or op.rank == 0
         rows = [message] * op.nr_devices
     else:
         # The real op would hang or mix buffers where modes or shapes differ. This ends the job.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from mge_syncbn.comm.protocol import text_of
+from mge_syncbn.comm.protocol import Delivery, text_of
 
 HANG_SECONDS = 120
 
@@ -21,8 +21,8 @@ class ThreadRank:
     address = 0
 
     @property
-    def adds(self):
-        return self.size > 2
+    def delivery(self):
+        return Delivery.SUM if self.size > 2 else Delivery.ROWS
 
     def gather(self, message, label=None):
         self.labels.append(label)

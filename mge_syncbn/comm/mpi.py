@@ -14,7 +14,7 @@ from mge_syncbn.comm.environment import timeout
 from mge_syncbn.comm.mailbox import open_mailbox
 from mge_syncbn.comm.mpi_job import current_job
 from mge_syncbn.comm.native import State, Word
-from mge_syncbn.comm.protocol import FEW_RANKS, NativeExchange, make_label
+from mge_syncbn.comm.protocol import FEW_RANKS, Delivery, NativeExchange, make_label
 
 Array = NDArray[Any]
 
@@ -46,7 +46,7 @@ class MpiGroup:
     def gather(self, message: Array, purpose: str) -> Array:
         """Return every rank's 1-D `message`, joined in rank order."""
         _check_message(message)
-        return self._gather(message, _label(purpose, self.members, message.dtype, message.size))
+        return self.all_gather(message, _label(purpose, self.members, message.dtype, message.size))
 
     def sum(self, values: Array, purpose: str, detail: object = None, divisor: int = 1) -> Array:
         """Return the sum of every rank's 1-D floats over `divisor`, with the same bits on all.
@@ -84,10 +84,13 @@ class MpiGroup:
         _check_message(values)
         label = _label(purpose, self.members, values.dtype, values.size, repr(detail))
         slices = np.pad(values, (0, -values.size % self.size)).reshape(self.size, -1)
-        rows = self._exchange(label, slices.view(np.uint8), slices[0])
-        return self._gather(combine(rows), label)[: values.size]
+        return self.all_gather(combine(self.all_to_all(slices, label)), label)[: values.size]
 
-    def _gather(self, message: Array, label: bytes) -> Array:
+    def all_to_all(self, rows: Array, label: bytes) -> Array:
+        """Send one of the contiguous `rows` to each rank, and return those that they send."""
+        return self._exchange(label, rows.view(np.uint8), rows[0])
+
+    def all_gather(self, message: Array, label: bytes) -> Array:
         data = np.ascontiguousarray(message).view(np.uint8)
         outgoing = np.broadcast_to(data, (self.size, data.size))
         return self._exchange(label, outgoing, message).reshape(-1)
@@ -116,8 +119,9 @@ class OverMpi:
         return _shared_state(self.group.members)
 
     @property
-    def adds(self) -> bool:
-        return self.size > FEW_RANKS and type(self._state) is State
+    def delivery(self) -> Delivery:
+        is_added = self.size > FEW_RANKS and type(self._state) is State
+        return Delivery.SUM if is_added else Delivery.ROWS
 
     @property
     def address(self) -> int:

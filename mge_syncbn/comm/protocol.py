@@ -3,7 +3,10 @@
 import ctypes
 import hashlib
 from contextlib import AbstractContextManager
+from enum import IntEnum, auto
 from typing import Any, Protocol, TypeVar
+
+from mge_syncbn.ir.graph import Graph
 
 Message = TypeVar("Message")
 
@@ -26,6 +29,14 @@ def text_of(label: bytes) -> str:
     return label[DIGEST_BYTES:].decode(errors="ignore").rstrip("\0")
 
 
+class Delivery(IntEnum):
+    """What a transport would rather give each rank."""
+
+    ROWS = auto()  # every rank's message
+    SUM = auto()  # one row, the sum of the float64 messages; or all rows, if a program needs them
+    TOTALS = auto()  # what an exchange's reduction makes of the rows
+
+
 class Transport(Protocol[Message]):
     """This rank's way to the rest of its group.
 
@@ -38,8 +49,7 @@ class Transport(Protocol[Message]):
     def size(self) -> int: ...
 
     @property
-    def adds(self) -> bool:
-        """Whether the transport prefers to add float64 messages itself, and deliver one row."""
+    def delivery(self) -> Delivery: ...
 
     @property
     def address(self) -> int:
@@ -56,3 +66,10 @@ class Transport(Protocol[Message]):
 
         Programs call this where `address` is zero.
         """
+
+
+class Reducer(Transport[Message], Protocol[Message]):
+    """A transport whose delivery is `TOTALS`."""
+
+    def reduce(self, message: Message, label: bytes, reduction: Graph, channels: int) -> Message:
+        """The pack that `reduction` makes of every rank's `message`."""

@@ -1,26 +1,18 @@
-"""Labels for messages that a framework's collective carries, and the verdicts on them.
+"""What a framework's collective does about ranks that disagree.
 
-A message's header spells a digest of its label with +inf and -inf. Equal headers add up to the
-same header and any others to NaN, so every rank comes to the same *verdict* on whether all agree.
+Each message carries a digest of its label, and every rank comes to the same *verdict* on whether
+all of them are equal.
 """
 
-import hashlib
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from mge_syncbn.comm.protocol import text_of
 
-DIGEST_BITS = 61
 VERDICTS_AT_ONCE = 64
 
 # Starts to copy a device's verdicts to the host. What it returns waits for them, and gives them.
 Fetch = Callable[[Sequence[Any]], Callable[[], Sequence[Any]]]
-
-
-def spell(label: bytes, length: int) -> list[float]:
-    digest = int.from_bytes(hashlib.blake2b(b"%d %b" % (length, label)).digest(), "little")
-    return [math.inf if digest >> k & 1 else -math.inf for k in range(DIGEST_BITS)]
 
 
 def disagreement(labels: Mapping[int, bytes | None], own: int) -> RuntimeError:

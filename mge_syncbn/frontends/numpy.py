@@ -39,7 +39,7 @@ class ArrayCall:
         dense = [self._dense(*pair) for pair in zip(operation.operands, operands, strict=True)]
         call = Call(self.shape, self.numbers, self.transport, groups=self.groups)
         return [
-            *operation.program(self.device, self.layout, call.is_native).run(
+            *operation.program(self.device, self.layout, call.carriage).run(
                 call, dense, self._launch
             )
         ]

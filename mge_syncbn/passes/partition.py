@@ -31,17 +31,40 @@ RECOMPUTED = (Kind.ELEMENTWISE, Kind.WINDOW)
 @dataclass(frozen=True)
 class Exchange:
     message: Buffer
-    gathered: Buffer
-    meaning: str  # how the results follow from the messages, on which all ranks must agree
+    totals: tuple[Node, ...]  # the all-reduces' results, from the gathered messages
+    reduction: Graph | None = None  # stores the totals, if the transport is to work them out
+
+    @property
+    def gathered(self) -> Buffer:
+        return gathered_from(self.message)
 
     @property
     def outputs(self) -> tuple[Buffer, ...]:
-        return (self.gathered,)
+        return self.reduction.outputs if self.reduction else (self.gathered,)
+
+    @property
+    def meaning(self) -> str:
+        """The totals as text, on which all ranks must agree."""
+        listing = Listing()
+        return "; ".join([*listing.definitions(walk(self.totals)), *map(listing.name, self.totals)])
+
+
+def gathered_from(message: Buffer) -> Buffer:
+    return replace(message, name=f"all_{message.name}", gathered=True)
+
+
+def rows_of(message: Sequence[Store]) -> list[Node]:
+    """Each value of a message, as all ranks sent it."""
+    gathered = gathered_from(message[0].place.buffer)
+    return [load(Place(gathered, store.place.offset), store.value.extent) for store in message]
+
+
+Step = Graph | Exchange
 
 
 @dataclass(frozen=True)
 class Plan:
-    steps: tuple[Graph | Exchange, ...]
+    steps: tuple[Step, ...]
     saved: Mapping[Node, Node]  # a value, and the load that gives it back afterwards
 
     @property
@@ -69,9 +92,7 @@ def _exchange(
     message = pack(
         name, [broadcast(part, Extent.CHANNEL) if part.extent else part for part in sent]
     )
-    gathered = replace(message[0].place.buffer, name=f"all_{name}", gathered=True)
-    loads = (load(Place(gathered, store.place.offset), store.value.extent) for store in message)
-    rows = dict(zip(sent, loads, strict=True))
+    rows = dict(zip(sent, rows_of(message), strict=True))
 
     totals: dict[Node, Node] = {}
     for node in walk(collectives):
@@ -79,9 +100,8 @@ def _exchange(
             continue
         (row,) = substitute(node.args, {part: rows[part] for part in parts[node]} | totals)
         totals[node] = make("sum_ranks", row if parts[node] else row * rows[one])
-    listing, results = Listing(), [totals[node] for node in collectives]
-    meaning = "; ".join([*listing.definitions(walk(results)), *map(listing.name, results)])
-    return message, Exchange(message[0].place.buffer, gathered, meaning), totals
+    results = tuple(totals[node] for node in collectives)
+    return message, Exchange(message[0].place.buffer, results), totals
 
 
 def _rereads(value: Node, written: Sequence[Store]) -> dict[Node, Node]:
@@ -121,16 +141,18 @@ def _reuse_outputs(graph: Graph, times: Mapping[Node, Time], is_forward: bool) -
     return values | {store: store.value for store in graph.stores if not store.value.is_full}
 
 
-def partition(graph: Graph, prefix: str, is_forward: bool = True) -> Plan:
-    """Plan `graph`. The names of the packs that the plan adds start with `prefix`.
+def partition(graph: Graph, order: int) -> Plan:
+    """Plan `graph`, which is a derivative of that `order`.
 
-    Only a derivative could use the last segment's pack, so only a forward pass saves it.
+    Only a derivative could use the last segment's pack, so only a forward pass saves it. At higher
+    orders each all-reduce waits for those that it needs, or messages could not be added.
     """
-    times = earliest_times(graph)
+    prefix, is_forward = f"backward{order}" if order else "forward", not order
+    times = earliest_times(graph, may_ride=order < 2)
     last = max(time.segment for time in times.values())
     costly = [node for node in graph.nodes if node.args and node.kind not in RECOMPUTED]
     values = _reuse_outputs(graph, times, is_forward)
-    steps: list[Graph | Exchange] = []
+    steps: list[Step] = []
     saved: dict[Node, Node] = {}
     received: dict[Node, Node] = {}
 

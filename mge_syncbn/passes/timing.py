@@ -12,10 +12,10 @@ class Time(NamedTuple):
     phase: int = 0  # sweeps over memory since then that must have finished
 
 
-def earliest_times(graph: Graph) -> dict[Node, Time]:
+def earliest_times(graph: Graph, may_ride: bool = False) -> dict[Node, Time]:
+    """With `may_ride`, an all-reduce of arithmetic on earlier ones rides in their exchange."""
     times: dict[Node, Time] = {}
     # The first exchange that can carry all that is needed to compute a value for every rank.
-    # An all-reduce of arithmetic on earlier all-reduces rides in the same exchange as they do.
     carried_by: dict[Node, int] = {}
     stored = {store.place: store.value for store in graph.stores}
     for node in graph.nodes:
@@ -28,6 +28,6 @@ def earliest_times(graph: Graph) -> dict[Node, Time]:
             segment, phase = times[stored[node.attr]]
             time = Time(segment, phase + 1)
         elif node.op == "all_reduce":
-            time = Time(carried_by[node] + 1)
+            time = Time((carried_by[node] if may_ride else time.segment) + 1)
         times[node] = time
     return times

@@ -17,7 +17,7 @@ from mge_syncbn.passes.rewrite import rewrite
 from mge_syncbn.passes.simplify import RULES, merge_small_operands, simplify
 from mge_syncbn.runtime.budget import check_budget
 from mge_syncbn.runtime.kernel import Device
-from mge_syncbn.runtime.program import Program
+from mge_syncbn.runtime.program import Carriage, Program
 
 Shape = tuple[int, ...]
 Flags = tuple[bool, ...]  # one for each operand, or for each output
@@ -71,7 +71,7 @@ class Operation:
         self.is_differentiable = not (path and self.source.refusal)
         self._known, self._recovery = dict(known), recovery
         self._derivatives: dict[tuple[Flags, Flags], Derivative | None] = {}
-        self._programs: dict[tuple[Device | None, Layout, bool], Program] = {}
+        self._programs: dict[tuple[Device | None, Layout, Carriage], Program] = {}
 
         values = substitute(self.graph.values, self._known)
         packs = [buffer for buffer in loaded_buffers(values) if buffer not in graph.inputs]
@@ -80,7 +80,7 @@ class Operation:
         self.first_full = extents.index(Extent.FULL) if Extent.FULL in extents else None
         bound = replace(self.graph, inputs=self.operands).with_values(values)
         # Second derivatives are rare, so they recompute what a backward call could have saved.
-        self.plan = partition(bound, f"backward{self.order}" if path else "forward", not path)
+        self.plan = partition(bound, self.order)
         check_budget(self.plan, graph.name, self.direction)
 
         self.steps = tuple(step for step in self.plan.steps if step.outputs)
@@ -90,16 +90,12 @@ class Operation:
         self.outputs = slice(len(self.operands), len(self.operands) + len(graph.outputs))
         self.results = slice(self.outputs.start, self.outputs.stop - len(updates))
         self.updates = dict(zip(*map(self._indices, (updates, updates.values())), strict=True))
-        # If the ranks' messages are only ever summed as they are, a transport may add them.
-        totals = (n for s in self.plan.segments for n in s.nodes if n.op == "sum_ranks")
-        self.is_additive = all(total.args[0].op == "load" for total in totals)
 
     def _indices(self, buffers: Iterable[Buffer]) -> tuple[int, ...]:
         return tuple(map(self.slots.index, buffers))
 
-    def program(self, device: Device | None, layout: Layout, is_native: bool) -> Program:
-        """`is_native` is for calls whose transport has an address."""
-        key = (device, layout, is_native and device is not None)
+    def program(self, device: Device | None, layout: Layout, carriage: Carriage) -> Program:
+        key = (device, layout, carriage)
         if key not in self._programs:
             with compiling:
                 self._programs.setdefault(key, Program(self, *key))

@@ -8,20 +8,24 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from mge_syncbn.codegen import runner
 from mge_syncbn.codegen.abi import Entry, Status, pack_settings, pack_shape, resident
-from mge_syncbn.comm.protocol import Transport, make_label
+from mge_syncbn.comm.protocol import Delivery, Reducer, Transport, make_label
 from mge_syncbn.ir.extents import Layout
 from mge_syncbn.ir.graph import Graph
 from mge_syncbn.ir.types import Buffer, Span
 from mge_syncbn.passes.fuse import fuse
-from mge_syncbn.passes.partition import Exchange
+from mge_syncbn.passes.messages import with_additive_messages, with_totals_delivered
+from mge_syncbn.passes.partition import Exchange, Step
 from mge_syncbn.runtime.kernel import Device, Kernel
 
 if TYPE_CHECKING:
     from mge_syncbn.runtime.operation import Operation
+
+# All that a program depends on in a transport: whether it is native, and its delivery.
+Carriage = tuple[bool, Delivery]
 
 
 class Call(NamedTuple):
@@ -34,8 +38,9 @@ class Call(NamedTuple):
     groups: int = 1  # of channels, as in group norm
 
     @property
-    def is_native(self) -> bool:
-        return self.transport is not None and self.transport.address != 0
+    def carriage(self) -> Carriage:
+        transport = self.transport
+        return (transport.address != 0, transport.delivery) if transport else (False, Delivery.ROWS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +56,10 @@ class Leg:
     segments: tuple[Graph, ...]
     table: int  # for the runner; zero without a device
     message: int | None  # the buffer that the framework exchanges afterwards
+    reduction: Graph | None  # of that exchange
 
+
+_REWRITES = {Delivery.SUM: with_additive_messages, Delivery.TOTALS: with_totals_delivered}
 
 Launch = Callable[["Program", Leg, list[Any], Call], Sequence[Any]]
 
@@ -63,29 +71,32 @@ def _label(caller: str, subject: str, direction: str, channels: int, detail: str
 
 
 class Program:
-    """With `is_native`, exchanges are steps and there is one leg. Otherwise each ends a leg.
+    """With a native transport, exchanges are steps and there is one leg. Otherwise each ends a leg.
 
     Without a device nothing is compiled: the front end computes each leg's segment in its own way.
     """
 
     def __init__(
-        self, operation: Operation, device: Device | None, layout: Layout, is_native: bool
+        self, operation: Operation, device: Device | None, layout: Layout, carriage: Carriage
     ) -> None:
         self.operation, self.device, self.layout = operation, device, layout
-        self._is_native = is_native
-        # Transports add only float64, and without a device messages are float32.
-        self._may_add = device is not None and operation.is_additive
+        is_native, delivery = carriage
+        self._is_native = is_native and device is not None
         meanings = [step.meaning for step in operation.steps if isinstance(step, Exchange)]
-        self._detail = f"{meanings} {operation.source.detail}"
+        # Without a device a message may have another dtype.
+        self._detail = f"{meanings} {operation.source.detail} {device is None}"
+        rewrite = _REWRITES.get(delivery) if meanings else None
+        rewritten = rewrite(operation.steps) if rewrite else None
+        self._has_one_row = rewritten is not None
         self._runner = Entry(runner.runner() if device else 0)
         self.legs: list[Leg] = []
         buffers, steps = operation.operands, []
-        for step in operation.steps:
-            if isinstance(step, Graph) or is_native:
+        for step in rewritten or operation.steps:
+            if isinstance(step, Graph) or self._is_native:
                 steps.append(step)
             else:
-                self.legs.append(leg := self._leg(buffers, steps, step.message))
-                buffers, steps = (*buffers, *leg.writes, step.gathered), []
+                self.legs.append(leg := self._leg(buffers, steps, step))
+                buffers, steps = (*buffers, *leg.writes, *step.outputs), []
         if steps:
             self.legs.append(leg := self._leg(buffers, steps, None))
             buffers += leg.writes
@@ -96,9 +107,7 @@ class Program:
             return []
         return [(fused.graph, self.device.compile(fused)) for fused in fuse(segment, self.layout)]
 
-    def _leg(
-        self, reads: tuple[Buffer, ...], steps: list[Graph | Exchange], message: Buffer | None
-    ) -> Leg:
+    def _leg(self, reads: tuple[Buffer, ...], steps: list[Step], last: Exchange | None) -> Leg:
         segments = tuple(step for step in steps if isinstance(step, Graph))
         exchanges = [step for step in steps if isinstance(step, Exchange)]
         inner = {step.message: runner.MESSAGE for step in exchanges}
@@ -110,7 +119,7 @@ class Program:
         writes = tuple(buffer for buffer in dict.fromkeys(made) if buffer not in inner)
         index = {buffer: k for k, buffer in enumerate(reads + writes)} | inner
 
-        def native(step: Graph | Exchange) -> Iterator[runner.Step]:
+        def native(step: Step) -> Iterator[runner.Step]:
             if isinstance(step, Exchange):
                 yield runner.exchange_step(step.message.span)
                 return
@@ -121,8 +130,8 @@ class Program:
         room = sum((step.message.span for step in exchanges), Span())
         table = runner.table(itertools.chain(*map(native, steps)), room) if self.device else 0
         slots = tuple(map({buffer: k for k, buffer in enumerate(self.operation.slots)}.get, writes))
-        sent = None if message is None else index[message]
-        return Leg(reads, writes, slots, segments, table, sent)
+        ending = (index[last.message], last.reduction) if last else (None, None)
+        return Leg(reads, writes, slots, segments, table, *ending)
 
     def run(self, call: Call, operands: Sequence[Any], launch: Launch) -> tuple[Any, ...]:
         """Returns the operation's slots. `launch` takes a leg's reads, and gives its writes."""
@@ -134,9 +143,14 @@ class Program:
             else:
                 buffers += launch(self, leg, buffers, call)
             if transport and leg.message is not None:
-                message = buffers[leg.message]
-                buffers.append(transport.exchange(message, self.label(call), self.rows(call)))
+                buffers.append(self._exchange(transport, buffers[leg.message], leg, call))
         return self._pick_slots(buffers)
+
+    def _exchange(self, transport: Transport[Any], message: Any, leg: Leg, call: Call) -> Any:
+        if leg.reduction is None:
+            return transport.exchange(message, self.label(call), self.rows(call))
+        reducer = cast(Reducer[Any], transport)
+        return reducer.reduce(message, self.label(call), leg.reduction, call.shape[1])
 
     def start(self, leg: Leg, addresses: Sequence[int], call: Call, stream: int = 0) -> None:
         """Run a leg on this thread. `addresses` are those of its reads, then its writes."""
@@ -160,11 +174,8 @@ class Program:
         return call.groups, self.rows(call), workers, transport.address, resident(self.label(call))
 
     def rows(self, call: Call) -> int:
-        """How many rows a gathered pack has: one for each rank, or one if they are added."""
-        transport = call.transport
-        if transport is None or (self._may_add and transport.adds):
-            return 1
-        return transport.size
+        """How many rows an exchange delivers."""
+        return 1 if self._has_one_row or call.transport is None else call.transport.size
 
     def label(self, call: Call) -> bytes:
         source, direction = self.operation.source, self.operation.direction

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from mge_syncbn.comm import mpi
+from mge_syncbn.comm.protocol import Delivery
 from tests import reference
 from tests.calls import assert_results_close, layer_inputs, run_layer
 from tests.hosts import on_another_host
@@ -39,7 +40,11 @@ def layers_on_two_hosts():
                 bits = [check_layer(members, dtype) for dtype in ("float32", "float64")]
                 bits.append(check_layer(members, "float32", channels=9000))
                 transport = mpi.OverMpi(mpi.new_group(members))
-                found[name] = bits, transport.adds, type(transport._state).__name__
+                found[name] = (
+                    bits,
+                    transport.delivery is Delivery.SUM,
+                    type(transport._state).__name__,
+                )
     return found
 
 

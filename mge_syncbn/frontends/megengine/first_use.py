@@ -28,7 +28,7 @@ def _run(operation: Operation, call: Call, arrays: list[Array], site: Site) -> l
         shapes, apply = [None] * len(leg.writes), megbrain_graph.apply_normal_varnode
         return bridge.leg_op(program, leg, site, shapes, apply)(call, reads, operands[0])
 
-    program = operation.program(site.device, site.layout, call.is_native)
+    program = operation.program(site.device, site.layout, call.carriage)
     results = program.run(call, operands, launch)[operation.outputs]
     outputs = [megbrain_graph.OutputNode(result) for result in results]
     graph.compile(*(output.outputs[0] for output in outputs))()

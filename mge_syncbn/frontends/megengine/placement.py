@@ -37,13 +37,13 @@ class Placed:
 
     def run(self, call: Call, operands: Sequence[Tensor], like: Tensor) -> Sequence[Tensor]:
         """All the slots, without autograd."""
-        program = self.operation.program(self.site.device, self.site.layout, call.is_native)
+        program = self.operation.program(self.site.device, self.site.layout, call.carriage)
         return program.run(call, operands, functools.partial(self._launch, like))
 
     def _launch(
         self, like: Tensor, program: Program, leg: Leg, reads: list[Tensor], call: Call
     ) -> Sequence[Tensor]:
-        rows = program.rows(call)  # one if the transport adds this program's messages
+        rows = program.rows(call)
         if (key := (leg, rows)) not in self._leg_ops:
             patterns = [*map(self._pattern, leg.slots)]
             route = portable if self.site.device is None else bridge

@@ -1,6 +1,7 @@
 """MegEngine's tensors, as the rest of the package needs to see them."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -44,6 +45,18 @@ def engine_dtype(dtype: DType) -> Any:
 
 # A tensor's value as it is now: `+=` and optimizers rebind the Python object.
 snapshot = functools.partial(Tensor.__new__, Tensor)
+
+
+def filled(shape: tuple[int, ...], value: int, dtype: Any, comp_node: str) -> Tensor:
+    return Tensor(np.full(shape, value), dtype, comp_node)
+
+
+_kept = functools.cache(lambda make, *arguments: make(*arguments))
+
+
+def constant(make: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    """Made once, except in a trace, which expects the same work at every call."""
+    return make(*arguments) if is_tracing() else _kept(make, *arguments)
 
 
 def is_nhwc(tensor: Tensor) -> bool:

@@ -9,10 +9,12 @@ from megengine.core._imperative_rt.core2 import full_sync
 from megengine.jit.tracing import is_tracing
 
 from mge_syncbn.comm.mpi import MpiGroup, OverMpi
-from mge_syncbn.comm.protocol import Transport
+from mge_syncbn.comm.protocol import Delivery, Transport
 from mge_syncbn.frontends.megengine.groups import AnyGroup, require_values, resolve_group
+from mge_syncbn.frontends.megengine.slices import Slices
 from mge_syncbn.frontends.megengine.tensors import values_of
 from mge_syncbn.frontends.megengine.wire import wire_for
+from mge_syncbn.ir.graph import Graph
 from mge_syncbn.runtime.cpu import Cpu
 from mge_syncbn.runtime.kernel import Device
 
@@ -29,20 +31,35 @@ def transport_for(
         return None
     if not isinstance(resolved, MpiGroup):
         return wire_for(resolved, comp_node)
-    if is_tracing():
+    if is_traced := is_tracing():
         # A compiled graph may drop, reorder or repeat an op, but not Python's calls.
         require_values("a synchronized layer")
-        device = None
-    return _over_mpi(resolved, comp_node, isinstance(device, Cpu))
+    return _over_mpi(resolved, comp_node, device is None, isinstance(device, Cpu) and not is_traced)
 
 
 class _FromPython(OverMpi):
-    """For GPUs, traces and the portable route, whose messages Python has to fetch."""
+    """For GPUs and traces, whose messages Python has to fetch."""
 
     address = 0
 
     def exchange(self, message: Tensor, label: bytes, rows: int) -> Tensor:
         return Tensor(super().exchange(values_of(message), label, rows), device=message.device)
+
+
+class _Portable(_FromPython):
+    """Float32 sums would lose too much on the way, so where others add, ranks reduce slices."""
+
+    @property
+    def delivery(self) -> Delivery:
+        return Delivery.TOTALS if super().delivery is Delivery.SUM else Delivery.ROWS
+
+    def reduce(self, message: Tensor, label: bytes, reduction: Graph, channels: int) -> Tensor:
+        slices = Slices(reduction, channels, self.size, -(-channels // self.size), words=1)
+        here = message.device.logical_name
+        rows = self.group.all_to_all(values_of(message)[slices.in_message(0)], label)
+        own = values_of(slices.totals(Tensor(rows.ravel(), device=here), self, here))
+        gathered = self.group.all_gather(own, label)
+        return Tensor(gathered[slices.in_gathered(own.size)], device=here)
 
 
 class _InQueue(OverMpi):
@@ -58,8 +75,8 @@ class _InQueue(OverMpi):
 
 
 @functools.cache
-def _over_mpi(group: MpiGroup, comp_node: str, has_cpu_kernels: bool) -> OverMpi:
-    from_python = _FromPython(group)
+def _over_mpi(group: MpiGroup, comp_node: str, is_portable: bool, may_queue: bool) -> OverMpi:
+    from_python = _Portable(group) if is_portable else _FromPython(group)
     # The queue's thread calls MPI while the script's own may, which MPI has to allow.
-    is_queued = has_cpu_kernels and from_python.job.allows_threads
+    is_queued = may_queue and from_python.job.allows_threads
     return _InQueue(group, comp_node) if is_queued else from_python

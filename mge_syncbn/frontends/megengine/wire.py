@@ -6,9 +6,11 @@ travel in *frames* of one size, each with a header. Float64 travels as the bits 
 
 import copy
 import functools
+import hashlib
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -20,40 +22,40 @@ from megengine.core.ops import builtin
 from megengine.core.tensor.utils import subgraph
 from megengine.distributed import Group
 from megengine.distributed.functional import all_gather, all_to_all
-from megengine.jit.tracing import is_tracing
+from megengine.jit.tracing import is_tracing, trace
 
-from mge_syncbn.comm.protocol import FEW_RANKS
-from mge_syncbn.comm.verdicts import DIGEST_BITS, LateVerdicts, disagreement, spell
-from mge_syncbn.frontends.megengine.placement import place
-from mge_syncbn.frontends.megengine.routes import current_mode, device_for
-from mge_syncbn.frontends.megengine.tensors import describe, dtype_of, known_shape
-from mge_syncbn.ir.extents import Extent
-from mge_syncbn.ir.graph import Graph, Store
-from mge_syncbn.ir.nodes import load, make
-from mge_syncbn.ir.types import Buffer, DType, Place, Span
-from mge_syncbn.runtime.operation import Operation
-from mge_syncbn.runtime.program import Call
+from mge_syncbn.comm.protocol import FEW_RANKS, Delivery
+from mge_syncbn.comm.verdicts import LateVerdicts, disagreement
+from mge_syncbn.frontends.megengine.slices import Slices
+from mge_syncbn.frontends.megengine.tensors import constant, dtype_of, filled, known_shape
+from mge_syncbn.ir.graph import Graph
 
-# In words of 32 bits. A frame holds the message of a layer with 2048 channels.
-HEADER, FRAME = 2 * DIGEST_BITS, 8448
+# In words of 32 bits. A frame holds the message of a layer with `FRAME_CHANNELS`, and a frame's
+# share for one rank holds a slice of that message.
+FRAME_CHANNELS, CHANNEL_WORDS, SPARE_WORDS, HEADER = 2048, 4, 4, 2
 
 
-def _header(label: bytes, length: int, dtype: Any, comp_node: str) -> Tensor:
-    spelled = np.array(spell(label, length))
-    words = spelled.view(dtype) if dtype == np.int32 else spelled.repeat(2)
-    return Tensor(words, dtype, comp_node)
+def frame_words(shares: int) -> int:
+    """Of each of a frame's `shares`, with its header."""
+    return HEADER + SPARE_WORDS + CHANNEL_WORDS * -(-FRAME_CHANNELS // shares)
 
 
-def _filled(shape: tuple[int, ...], value: int, dtype: Any, comp_node: str) -> Tensor:
-    return Tensor(np.full(shape, value), dtype, comp_node)
+def _header(label: bytes, remaining: int, dtype: Any, comp_node: str) -> Tensor:
+    """A digest, in integers that float32 holds. No two frames of a message look alike."""
+    digest = hashlib.blake2b(b"%d %b" % (remaining, label), digest_size=4 * HEADER).digest()
+    return Tensor(np.frombuffer(digest, np.uint32) >> 8, dtype, comp_node)
 
 
-_kept = functools.cache(lambda make, *arguments: make(*arguments))
+def _sent(slices: Slices, round_index: int, share: int, comp_node: str) -> Tensor:
+    """Where the words of a frame lie in a header that a message follows."""
+    own = slices.in_message(round_index) + HEADER
+    places = np.zeros((slices.ranks, share), np.int32)
+    places[:, :HEADER], places[:, HEADER : HEADER + own.shape[1]] = range(HEADER), own
+    return Tensor(places.ravel(), np.int32, comp_node)
 
 
-def _constant(make: Callable[..., Tensor], *arguments: Any) -> Tensor:
-    """Made once, except in a trace, which expects the same work at every call."""
-    return make(*arguments) if is_tracing() else _kept(make, *arguments)
+def _received(slices: Slices, share: int, comp_node: str) -> Tensor:
+    return Tensor(slices.in_gathered(share), np.int32, comp_node)
 
 
 @functools.cache
@@ -81,28 +83,20 @@ def _unpack_op(rows: int, dtype: Any, comp_node: str) -> Any:
     return unpack()
 
 
-@functools.cache
-def _adding() -> Operation:
-    """Adds float64 rows in rank order. Each column counts as a channel."""
-    total = Buffer("total", DType.FLOAT64, Extent.CHANNEL, pack=Span(values=1))
-    rows = replace(total, name="rows", gathered=True)
-    value = make("sum_ranks", load(Place(rows), Extent.CHANNEL))
-    return Operation(Graph("AddRows", (rows,), (Store(Place(total), value),)))
-
-
 def _fetch(verdicts: Sequence[Tensor]) -> Callable[[], list[int]]:
     return F.concat(verdicts).to("cpu0").tolist
 
 
 @dataclass(frozen=True)
 class Wire:
-    """A group's `Transport`. Its ops run on the message's stream, in order with our kernels."""
+    """A group's `Reducer`. Its ops run on the message's stream, in order with our kernels."""
 
     group: Group
     comp_node: str
     size: int
-    adds: bool
+    delivery: Delivery
     verdicts: LateVerdicts = field(default_factory=LateVerdicts)
+    pending: deque[tuple[bytes, Tensor]] = field(default_factory=deque)  # not yet in `verdicts`
     address: int = 0
 
     def turn(self, label: bytes) -> AbstractContextManager[Any]:
@@ -112,42 +106,67 @@ class Wire:
         raise AssertionError("only native exchanges fail with a status")
 
     def exchange(self, message: Tensor, label: bytes, rows: int) -> Tensor:
-        (length,), room = known_shape(message), FRAME - HEADER
+        (length,), room = known_shape(message), frame_words(1) - HEADER
         if length <= room:
-            return self._carry(message, label, length, rows)
-        # Each header spells how much of the message remains, so that no two frames look alike.
+            return self._gather(message, label, length)
         parts = [
-            self._carry(message[start : start + room], label, length - start, rows)
+            self._gather(message[start : start + room], label, length - start)
             for start in range(0, length, room)
         ]
         return F.concat([part.reshape(rows, -1) for part in parts], axis=1).reshape(-1)
 
-    def _carry(self, payload: Tensor, label: bytes, remaining: int, rows: int) -> Tensor:
-        dtype, end, here = dtype_of(payload), HEADER + known_shape(payload)[0], self.comp_node
-        is_added = rows < self.size
-        padding = FRAME - end + (-FRAME % (2 * self.size) if is_added else 0)
-        header = _constant(_header, label, remaining, dtype, here)
-        zeros = [_constant(_filled, (padding,), 0, dtype, here)] if padding else []
-        frame = F.concat([header, payload, *zeros])
-        received = all_gather(self._add_own_slice(frame) if is_added else frame, self.group)
-        bound = _constant(_filled, (), end, np.int32, here)
-        result, verdict = apply(_unpack_op(rows, dtype, here), received, header, bound)
-        if not is_tracing():  # a trace cannot read a value at some of its calls only
-            for earlier, agrees in self.verdicts.add(label, verdict, _fetch):
+    def _gather(self, payload: Tensor, label: bytes, remaining: int) -> Tensor:
+        header = constant(_header, label, remaining, dtype_of(payload), self.comp_node)
+        (length,) = known_shape(payload)
+        frame = self._padded([header, payload], frame_words(1) - HEADER - length)
+        return self._opened(all_gather(frame, self.group), header, length, label)
+
+    def reduce(self, message: Tensor, label: bytes, reduction: Graph, channels: int) -> Tensor:
+        """Each round is an all-to-all of one frame, and an all-gather of one."""
+        dtype, here = dtype_of(message), self.comp_node
+        words, spans = (
+            1 + (dtype == np.int32),
+            (reduction.inputs[0].span, reduction.outputs[0].span),
+        )
+        # Only the long messages of a subgraph, among very many ranks, outgrow the usual frame.
+        share = max(frame_words(self.size), *(HEADER + words * span.count(1) for span in spans))
+        room = (share - HEADER) // words
+        width = min((room - span.scalars) // max(span.values, 1) for span in spans)
+        slices = Slices(reduction, channels, self.size, width, words)
+        sent, made = (words * span.count(width) for span in spans)
+        gathered = []
+        for index in range(slices.rounds):
+            header = constant(_header, label, slices.rounds - index, dtype, here)
+            frame = F.concat([header, message])[constant(_sent, slices, index, share, here)]
+            # Collectives ask for shapes, which a symbolic trace does not always infer.
+            frame = frame.reshape(self.size * share)
+            rows = self._opened(all_to_all(frame, self.group), header, sent, label)
+            totals = slices.totals(rows, self, here).reshape(made)
+            gathered.append(all_gather(self._padded([totals], share - made), self.group))
+        return F.concat(gathered)[constant(_received, slices, share, here)]
+
+    def _padded(self, parts: list[Tensor], padding: int) -> Tensor:
+        if padding:
+            parts = [*parts, constant(filled, (padding,), 0, dtype_of(parts[0]), self.comp_node)]
+        return F.concat(parts)
+
+    def _opened(self, received: Tensor, header: Tensor, length: int, label: bytes) -> Tensor:
+        """Every rank sees every header, so all come to the same verdict."""
+        end = constant(filled, (), HEADER + length, np.int32, self.comp_node)
+        unpack = _unpack_op(self.size, dtype_of(header), self.comp_node)
+        payloads, verdict = apply(unpack, received, header, end)
+        self.pending.append((label, verdict))
+        if is_tracing():
+            _judge_after_traces()
+        else:
+            self.judge()
+        return payloads
+
+    def judge(self) -> None:
+        while self.pending:
+            for earlier, agrees in self.verdicts.add(*self.pending.popleft(), _fetch):
                 if not agrees:
                     raise self._disagreement(earlier)
-        return result
-
-    def _add_own_slice(self, frame: Tensor) -> Tensor:
-        """Each rank adds one slice for all, so all get the same bits, however many they are."""
-        slices, mode = all_to_all(frame, self.group), current_mode()
-        shape = (1, known_shape(frame)[0] // (2 * self.size))
-        like = _constant(_filled, shape, 0, np.float32, self.comp_node)
-        call = Call(shape, (), replace(self, adds=False))
-        device = device_for(self.comp_node, "auto", mode)
-        placed = place(_adding(), call, describe(like), (), device, mode, is_nhwc=False)
-        (total,) = placed.run(call, [slices], like)[_adding().outputs]
-        return total
 
     def _disagreement(self, label: bytes) -> RuntimeError:
         """Every rank reads the verdict at the same frame, so all can meet to compare labels."""
@@ -162,8 +181,23 @@ class Wire:
 _wires: dict[tuple[str, str], Wire] = {}
 
 
+@functools.cache
+def _judge_after_traces() -> None:
+    """A trace cannot read a value at some of its calls only, and has no hook for a call's end."""
+    run = trace.trace_normal
+
+    def run_and_judge(*args: Any, **kwargs: Any) -> Any:
+        outputs = run(*args, **kwargs)
+        for wire in _wires.values():
+            wire.judge()
+        return outputs
+
+    trace.trace_normal = run_and_judge
+
+
 def wire_for(group: Group, comp_node: str) -> Wire:
     """Groups of the same ranks share a wire, as they share MegEngine's communicator."""
     if (key := (group.key, comp_node)) not in _wires:
-        _wires[key] = Wire(copy.copy(group), comp_node, group.size, group.size > FEW_RANKS)
+        delivery = Delivery.TOTALS if group.size > FEW_RANKS else Delivery.ROWS
+        _wires[key] = Wire(copy.copy(group), comp_node, group.size, delivery)
     return _wires[key]

@@ -20,7 +20,7 @@ from mge_syncbn.ir.extents import Layout
 from mge_syncbn.runtime.cpu import cpu
 from mge_syncbn.runtime.kernel import Device
 from mge_syncbn.runtime.operation import Operation
-from mge_syncbn.runtime.program import Call, Leg, Program
+from mge_syncbn.runtime.program import Call, Carriage, Leg, Program
 
 
 def _device(place: torch.device, threads: int) -> Device:
@@ -47,11 +47,11 @@ class _Bound:
         place: torch.device,
         threads: int,
         is_last: bool,
-        is_native: bool,
+        carriage: Carriage,
         in_place: bool,
     ) -> None:
         layout = Layout.CHANNELS_LAST if is_last else Layout.CHANNELS_FIRST
-        self.program = operation.program(_device(place, threads), layout, is_native)
+        self.program = operation.program(_device(place, threads), layout, carriage)
         self.overwrites = operation.updates | ({len(operation.operands): 0} if in_place else {})
         self._bindings = {
             leg: binding(self.program, leg, self.overwrites) for leg in self.program.legs
@@ -95,7 +95,7 @@ def launch(
     first = operation.first_full
     # With one value a row both layouts are the same bytes, and this chooses the faster one.
     is_last = first is not None and operands[first].stride(1) == 1
-    key = (operation, operands[0].device, get_num_threads(), is_last, call.is_native, in_place)
+    key = (operation, operands[0].device, get_num_threads(), is_last, call.carriage, in_place)
     try:
         bound = _bound(*key)
         return bound.program.run(call, operands, bound.launch)

@@ -14,8 +14,10 @@ from torch import Tensor
 from torch import distributed as dist
 
 from mge_syncbn.comm.mailbox import Mailbox, exchange_function, open_mailbox
+from mge_syncbn.comm.protocol import Delivery
 from mge_syncbn.frontends.torch.groups import group_named
 from mge_syncbn.frontends.torch.private import timeout_of
+from mge_syncbn.frontends.torch.roll_call import wait_for_everyone
 from mge_syncbn.frontends.torch.wire import Wire
 
 _TIMEOUT_KEPT = 1e-3  # seconds
@@ -55,6 +57,7 @@ class OverTorch:
             dist.all_gather(rows, own, group)
             return [bytes(row.tolist()) for row in rows]
 
+        wait_for_everyone(group, timeout_of(group, self._device).total_seconds())
         members = dist.get_process_group_ranks(group)
         return open_mailbox(gather, exchange_function, group.rank(), members)
 
@@ -68,8 +71,8 @@ class OverTorch:
         return self._address
 
     @property
-    def adds(self) -> bool:
-        return not self.address
+    def delivery(self) -> Delivery:
+        return Delivery.ROWS if self.address else Delivery.SUM
 
     def turn(self, label: bytes) -> AbstractContextManager[Any]:
         # A group's timeout can be changed, but reading it takes as long as an exchange.

@@ -3,10 +3,12 @@
 A back end aborts or hangs when ranks bring different lengths. So every all-reduce has the length of
 the longest message so far, on which all ranks agree, and a longer message first announces itself.
 
-The largest word of the summed headers is the verdict: NaN if any two labels differ.
+A message's header spells a digest of its label with +inf and -inf. Equal headers add up to the same
+header and any others to NaN, so the largest word of the sum is the verdict.
 """
 
 import functools
+import hashlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,16 +17,18 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
-from mge_syncbn.comm.verdicts import DIGEST_BITS, LateVerdicts, disagreement, spell
+from mge_syncbn.comm.verdicts import LateVerdicts, disagreement
 
+DIGEST_BITS = 61
 FIRST_ROOM = 1 << 10  # float64 values
 HEADER = 3 + DIGEST_BITS  # the count of ranks that bring a message, its length, +inf, the digest
 
 
 @functools.cache
 def _header(label: bytes, length: int, device: torch.device) -> Tensor:
-    words = [1, length, math.inf, *spell(label, length)]
-    return torch.tensor(words, dtype=torch.float64, device=device)
+    digest = int.from_bytes(hashlib.blake2b(b"%d %b" % (length, label)).digest(), "little")
+    spelled = [math.inf if digest >> k & 1 else -math.inf for k in range(DIGEST_BITS)]
+    return torch.tensor([1, length, math.inf, *spelled], dtype=torch.float64, device=device)
 
 
 def _disagreement(group: Any, label: bytes | None) -> RuntimeError:

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from mge_syncbn.codegen.gpu.block import ARRIVALS_TAG
 from mge_syncbn.codegen.gpu.schedule import THREADS, Tuning
 from mge_syncbn.codegen.gpu.sweeps import RUN
+from mge_syncbn.comm.protocol import Delivery
 from mge_syncbn.frontends.numpy import ArrayCall
 from mge_syncbn.ir.extents import Extent, Layout
 from mge_syncbn.runtime.cuda import CudaError
@@ -76,7 +77,7 @@ def test_the_workspace_may_hold_anything_and_keeps_no_count(junk):
 @pytest.mark.parametrize("is_synchronized", [False, True])
 def test_every_channel_reads_the_count_before_it_is_updated(is_synchronized):
     class OneRank:
-        size, adds, address = 1, False, 0
+        size, delivery, address = 1, Delivery.ROWS, 0
 
         def exchange(self, message, label, rows):
             return message

@@ -10,6 +10,7 @@ from megengine.optimizer import SGD
 from megengine.utils.comp_graph_tools import GraphInference
 from megengine.utils.network import Network
 
+from mge_syncbn.comm.verdicts import VERDICTS_AT_ONCE
 from mge_syncbn.module import InPlaceABNSync, SyncBatchNorm
 from tests.frontends.megengine.steps import (
     assert_matches,
@@ -93,14 +94,17 @@ def test_half_precision_with_a_residual(backend, symbolic):
 
 
 @both_ways
-def test_megengines_group_traces_with_one_collective_each_way(backend, symbolic):
+@pytest.mark.parametrize(("ranks", "each_way"), [(2, 1), (6, 2)])
+def test_megengines_group_traces_its_collectives(backend, symbolic, ranks, each_way):
     layer, run = randomized(SyncBatchNorm(3, backend=backend)), traced_step(symbolic=symbolic)
-    with stand_in_group(size=2) as collectives:
+    with stand_in_group(size=ranks) as collectives:
         for seed, shape in enumerate(SHAPES):
             x, dy = batch(shape, seed, mean=1e4)
-            expected, _ = expected_on_ranks(layer, [x, x], [dy, dy])
+            expected, *_ = expected_on_ranks(layer, [x] * ranks, [dy] * ranks)
             assert_matches(step(layer, x, dy, run=run), expected, absent=["dresidual"])
-    assert len(collectives) == 2 * len(SHAPES)
+        assert len(collectives) == 2 * each_way * len(SHAPES)
+        for _ in range(VERDICTS_AT_ONCE):  # so that those of the first call are read
+            step(layer, x, dy, run=run)
 
 
 def small_model(norm):

@@ -1,14 +1,20 @@
 """MegEngine's own groups, with real ranks behind a stand-in for its collective op."""
 
+import contextlib
+from unittest import mock
+
 import numpy as np
 import pytest
 from megengine import Tensor, jit
 from megengine.distributed import WORLD, functional, get_rank, new_group
 
+from mge_syncbn import subgraph
+from mge_syncbn.comm import mpi_job
 from mge_syncbn.comm.protocol import make_label
 from mge_syncbn.comm.verdicts import VERDICTS_AT_ONCE
-from mge_syncbn.frontends.megengine.wire import FRAME, HEADER, wire_for
+from mge_syncbn.frontends.megengine.wire import frame_words, wire_for
 from mge_syncbn.module import InPlaceABNSync, SyncBatchNorm
+from mge_syncbn.ops import AllReduce
 from tests.frontends.megengine.steps import batch, randomized
 from tests.frontends.megengine.test_ranks import BACKENDS, check_shards
 from tests.hosts import on_another_host
@@ -66,6 +72,9 @@ def two_ranks():
             run = jit.trace(lambda x, layer=layer: layer(x))
             for _ in range(2):
                 assert_spoils_only_its_output(layer, run)
+            with pytest.raises(RuntimeError, match=f"layer {rank} .*, but .* layer {1 - rank} "):
+                for _ in range(2 * VERDICTS_AT_ONCE - 2):
+                    assert_spoils_only_its_output(layer, run)
     return disagree(rank)
 
 
@@ -78,45 +87,81 @@ def test_ranks_that_disagree_get_nan_and_then_an_error():
             assert f"rank {1 - rank} is in" in other and words[1 - rank] in other
 
 
-def check_sums(group, members):
-    """Returns the words that this rank received for one frame."""
-    wire, received, collective = wire_for(group, "xpux"), [], functional.apply
-    functional.apply = lambda *args: (received.append(*collective(*args)) or received[-1],)
-    for length in (FRAME, (FRAME - HEADER) // 2, 1):
-        received.clear()
-        rows = [np.random.default_rng([k, length]).normal(size=length) * 10.0**k for k in members]
-        total = wire.exchange(Tensor(rows[group.rank].view("int32")), LABEL, 1)
-        assert total.numpy().tobytes() == sum(rows).tobytes()
-    functional.apply = collective
-    return sum(tensor.size for tensor in received)
+@contextlib.contextmanager
+def counting(owner, name, count):
+    """Yields a list of `count(arguments, result)` for each call."""
+    counts, function = [], getattr(owner, name)
+
+    def counted(*arguments):
+        counts.append(count(arguments, result := function(*arguments)))
+        return result
+
+    with mock.patch.object(owner, name, counted):
+        yield counts
+
+
+@subgraph("Deviation", "float32", None, 2)
+def deviation(inputs, f, c):
+    """Its second all-reduce is no polynomial in the first."""
+    own = inputs[1]
+    mean = f("/", f(AllReduce(), own), f(AllReduce(), c(1)))
+    return (f(AllReduce(), f("abs", f("-", own, mean))),), (False,)
+
+
+def check_sliced_layers(backend, group, members):
+    """Returns the bits that all members must share."""
+
+    def layer(kind=SyncBatchNorm, width=3):
+        return randomized(kind(width, backend=backend, group=group))
+
+    values = np.random.default_rng(0).normal(size=(RANKS, 7)).astype("float32")
+    total = deviation(Tensor(values), Tensor(values[get_rank()]), group=group, backend=backend)[0]
+    expected = abs(values[members] - values[members].mean(0)).sum(0)
+    np.testing.assert_allclose(total.numpy().ravel(), expected, 1e-5)
+    wide = [(1 + k % 2, 2500, 2) for k in range(RANKS)]
+    return [
+        check_shards(layer(), SHAPES, members, mean=1e4),
+        check_shards(layer(InPlaceABNSync), SHAPES, members, mean=1e4),
+        check_shards(layer(width=2500), wide, members),
+    ]
+
+
+def check_traced(backend):
+    x, eager = Tensor(batch((4, 3, 2), get_rank(), 1e4)[0]), SyncBatchNorm(3, backend=backend)
+    run = jit.trace(lambda x: eager(x))
+    for _ in range(2):
+        np.testing.assert_allclose(run(x).numpy(), eager(x).numpy(), atol=1e-5)
 
 
 def six_ranks():
-    rank, world = get_rank(), [*range(RANKS)]
-    with stand_in_group():
-        words = [check_sums(WORLD, world)]
-        if rank:
-            words.append(check_sums(new_group(world[:0:-1]), world[:0:-1]))
-        statistics = [
-            check_shards(randomized(kind(3, backend=backend)), SHAPES, world, mean=1e4)
-            for kind, backend in [
-                (SyncBatchNorm, "auto"),
-                (InPlaceABNSync, "auto"),
-                (SyncBatchNorm, "portable"),
-            ]
-        ]
-    with stand_in_group():
-        assert_spoils_only_its_output(named("right" if rank == 4 else "left"))
-        error = error_within_two_batches()
-    with on_another_host():  # MPI adds too, also where Python makes the exchange
-        layer = randomized(SyncBatchNorm(3))
-        x = Tensor(batch((4, 3, 2), rank)[0])
-        np.testing.assert_equal(jit.trace(lambda x: layer(x))(x).numpy(), layer(x).numpy())
-    return words, statistics, error
+    rank, world, statistics = get_rank(), [*range(RANKS)], []
+    for backend in BACKENDS:
+        with stand_in_group():
+            with counting(functional, "apply", lambda _, result: result[0].size) as words:
+                statistics.append(check_sliced_layers(backend, WORLD, world))
+            assert set(words) == {RANKS * frame_words(RANKS)}
+            check_traced(backend)
+            if rank:
+                check_sliced_layers(backend, new_group(world[:0:-1]), world[:0:-1])
+        with on_another_host():
+            statistics.append(check_sliced_layers(backend, WORLD, world))
+            check_traced(backend)
+    with counting(mpi_job.Job, "exchange", lambda arguments, _: arguments[-1].nbytes) as received:
+        SyncBatchNorm(600, backend="portable")(Tensor(batch((2, 600))[0]))
+    assert 0 < sum(received) < 2 * 4 * (4 * 600 + RANKS)
+
+    errors = []
+    for other in (named("right"), named("left", backend="portable"), named("left", 3000)):
+        with stand_in_group():
+            assert_spoils_only_its_output(other if rank == 4 else named("left"))
+            if rank != 4 and other.num_features > 2048:  # its second frame
+                assert_spoils_only_its_output(named("left"))
+            errors.append(error_within_two_batches())
+    return statistics, errors
 
 
 def test_past_a_few_ranks_each_receives_two_frames():
-    for words, statistics, error in (results := on_ranks(RANKS, six_ranks)):
-        assert all(2 * FRAME <= count < 2 * (FRAME + 2 * RANKS) for count in words)
-        assert statistics == results[0][1]
-        assert "left" in error and "rank 4 is in the forward pass of layer right" in error
+    for statistics, errors in (results := on_ranks(RANKS, six_ranks)):
+        assert statistics == results[0][0]
+        for error, word in zip(errors, ("layer right", "portable", "3000 channels"), strict=True):
+            assert word in error and "rank 4 is in" in error and "layer left" in error

@@ -253,7 +253,7 @@ def check_a_mixed_sum_changes_no_statistic(rank):
     layer, group = trained(SyncBatchNorm(3)), dist.group.WORLD
     with on_another_host():
         transport = transport_for(group, CPU)
-        assert transport.adds
+        assert not transport.address
     state = state_of(layer)
     with mock.patch.object(transport, "exchange", lambda message, *_: message * torch.nan):
         assert layer(random((4, 3))).isnan().all()
@@ -275,6 +275,7 @@ def check_eight_ranks_on_two_hosts(rank):
             dist.all_gather_object(states, layer.state_dict())
             assert_close(states, states[:1] * 8, rtol=0, atol=0)
         assert lengths[:3] == [HEADER + FIRST_ROOM, HEADER + 1201, HEADER + 1201]
+        assert max(lengths) == HEADER + 9 * 600 + 5  # float64 input, whatever the ranks
         lengths.clear()
         if rank < 5:
             check_shards(SyncBatchNorm(600, process_group=neighbours), rank, shapes[:5])
