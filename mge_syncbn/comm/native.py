@@ -5,8 +5,10 @@ for that queue.
 """
 
 import ctypes
+import functools
 import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import Any
@@ -35,8 +37,9 @@ class Word(IntEnum):
     SIZE = 2
     TIMEOUT_MICROSECONDS = 3
     MAIN_THREAD = 4  # the one that handles Python's signals
-    INTERRUPTION = 5  # the type, value and traceback of what a signal handler raised
-    REPORT = 8  # text that says why an exchange failed
+    ON_LONG_WAIT = 5  # a Python function, or zero
+    INTERRUPTION = 6  # the type, value and traceback of what that or a signal handler raised
+    REPORT = 9  # text that says why an exchange failed
     EXTRA = REPORT + REPORT_BYTES // 8  # four words, which each kind of exchange uses in its way
     MEMBERS = EXTRA + 4
 
@@ -59,6 +62,12 @@ class State:
 
     def set_timeout(self, seconds: float) -> None:
         self.words[Word.TIMEOUT_MICROSECONDS] = int(min(seconds * 1e6, 2**62))
+
+    def follow_timeout(self, seconds: Callable[[], float]) -> None:
+        """Ask for the timeout only during a long wait. Any thread that waits must be Python's."""
+        state = weakref.proxy(self)
+        self._refresh = lambda: state.set_timeout(seconds())
+        self.words[Word.ON_LONG_WAIT] = id(self._refresh)
 
     def error(self) -> BaseException:
         raised = self.words[Word.INTERRUPTION : Word.REPORT]
@@ -93,9 +102,11 @@ class Emitter:
     def rank_of(self, peer: Value) -> Value:
         return self.state[peer * 2 + Word.MEMBERS]
 
-    def call_in(self, library: ctypes.CDLL, name: str, *arguments: Value | Pointer) -> Any:
+    def call_in(
+        self, library: ctypes.CDLL, name: str, *arguments: Value | Pointer, result: ir.Type = I32
+    ) -> Any:
         address = ctypes.c_size_t.from_buffer(getattr(library, name)).value
-        return self.code.call(self.code.index(address), I32, *arguments)
+        return self.code.call(self.code.index(address), result, *arguments)
 
     def _now(self) -> Value:
         clock = self.code.stack(I64, 2)
@@ -123,17 +134,23 @@ class Emitter:
                     code.call("usleep", I32, self.int32(nap))
 
     def _check_patience(self, peer: Value, waited: Value) -> None:
-        code, python, limit = self.code, ctypes.pythonapi, self.state[Word.TIMEOUT_MICROSECONDS]
+        code, state = self.code, self.state
+        is_main = code.call("pthread_self", I64).equals(state[Word.MAIN_THREAD])
+        with code.when(is_main | state[Word.ON_LONG_WAIT].differs(0)):
+            self.fail_if(self._visit_python(), peer, "a signal interrupted its wait for rank %ld")
+        limit = state[Word.TIMEOUT_MICROSECONDS]
         late = f"rank %ld did not come within %g s ({self.timeout_name})"
         self.fail_if(waited > limit, peer, late, limit.to(F64) / 1e6)
-        with code.when(code.call("pthread_self", I64).equals(self.state[Word.MAIN_THREAD])):
-            gil = self.call_in(python, "PyGILState_Ensure")
-            has_raised = self.call_in(python, "PyErr_CheckSignals").differs(0)
-            with code.when(has_raised):
-                parts = (self.state + (Word.INTERRUPTION + k) for k in range(3))
-                self.call_in(python, "PyErr_Fetch", *parts)
-            self.call_in(python, "PyGILState_Release", gil)
-            self.fail_if(has_raised, peer, "a signal interrupted its wait for rank %ld")
+
+    def _visit_python(self) -> Value:
+        """Run its signal handlers and `ON_LONG_WAIT`, and say whether one of them raised."""
+        code, python = self.code, functools.partial(self.call_in, ctypes.pythonapi)
+        gil, function = python("PyGILState_Ensure"), self.state[Word.ON_LONG_WAIT]
+        with code.when(python("PyErr_CheckSignals").equals(0) & function.differs(0)):
+            python("Py_DecRef", python("PyObject_CallNoArgs", function, result=I64))
+        python("PyErr_Fetch", *(self.state + (Word.INTERRUPTION + k) for k in range(3)))
+        python("PyGILState_Release", gil)
+        return self.state[Word.INTERRUPTION].differs(0)
 
     def same_bytes(self, a: Pointer, b: Pointer, count: int) -> Value:
         return self.code.call("memcmp", I32, a, b, self.code.index(count)).equals(0)

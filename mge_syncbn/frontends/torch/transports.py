@@ -1,9 +1,8 @@
 """How a PyTorch rank reaches its group: through a mailbox on one host, or torch.distributed."""
 
-import math
+import functools
 import os
 import threading
-import time
 import weakref
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -20,7 +19,15 @@ from mge_syncbn.frontends.torch.private import timeout_of
 from mge_syncbn.frontends.torch.roll_call import wait_for_everyone
 from mge_syncbn.frontends.torch.wire import Wire
 
-_TIMEOUT_KEPT = 1e-3  # seconds
+
+def _alive(reference: weakref.ref[Any]) -> Any:
+    if (group := reference()) is None:
+        raise RuntimeError("the layer's process group has been destroyed since its forward pass")
+    return group
+
+
+def _timeout(group: weakref.ref[Any], device: torch.device) -> float:
+    return timeout_of(_alive(group), device).total_seconds()
 
 
 class OverTorch:
@@ -34,17 +41,12 @@ class OverTorch:
         self._lock = threading.RLock()
         self._address: int | None = None
         self._mailbox: Mailbox | None = None
-        self._timeout_read = -math.inf
         # A group of the same ranks, so that exchanges need keep no order with other collectives.
         self.twin: Any = None
 
     @property
     def group(self) -> Any:
-        if (group := self._group()) is None:
-            raise RuntimeError(
-                "the layer's process group has been destroyed since its forward pass"
-            )
-        return group
+        return _alive(self._group)
 
     def _open_mailbox(self) -> Mailbox | None:
         group = self.group
@@ -57,9 +59,13 @@ class OverTorch:
             dist.all_gather(rows, own, group)
             return [bytes(row.tolist()) for row in rows]
 
-        wait_for_everyone(group, timeout_of(group, self._device).total_seconds())
+        # A group's timeout can be changed, but reading it takes longer than an exchange.
+        timeout = functools.partial(_timeout, self._group, self._device)
+        wait_for_everyone(group, timeout())
         members = dist.get_process_group_ranks(group)
-        return open_mailbox(gather, exchange_function, group.rank(), members)
+        if mailbox := open_mailbox(gather, exchange_function, group.rank(), members):
+            mailbox.follow_timeout(timeout)
+        return mailbox
 
     @property
     def address(self) -> int:
@@ -75,10 +81,6 @@ class OverTorch:
         return Delivery.ROWS if self.address else Delivery.SUM
 
     def turn(self, label: bytes) -> AbstractContextManager[Any]:
-        # A group's timeout can be changed, but reading it takes as long as an exchange.
-        if self._mailbox and (now := time.monotonic()) > self._timeout_read + _TIMEOUT_KEPT:
-            self._mailbox.set_timeout(timeout_of(self.group, self._device).total_seconds())
-            self._timeout_read = now
         return self._lock
 
     def error(self) -> BaseException:

@@ -4,7 +4,6 @@ import copy
 import functools
 import gc
 import pickle
-import time
 import weakref
 from datetime import timedelta
 from unittest import mock
@@ -222,7 +221,6 @@ def check_a_changed_timeout_holds(rank):
     layer, x = SyncBatchNorm(3, process_group=group), random((4, 3))
     layer(x)
     with mock.patch.object(transports, "timeout_of", lambda *_: timedelta(seconds=0.25)):
-        time.sleep(0.01)  # a transport keeps the timeout that it read for a millisecond
         if rank == 0:
             assert_refused(layer, x, "rank 1 did not come within 0.25 s")
     dist.barrier()
