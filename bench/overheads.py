@@ -25,7 +25,7 @@ NOVELTIES = {
 }
 RESNET_IMAGES = (2, 3, 64, 64)  # small, so that compiling stands out
 
-EXCHANGE_SHAPES = ((2, 64, 8, 8), (2, 256, 14, 14), (2, 2048, 7, 7))
+EXCHANGE_SHAPES = ((2, 64, 8, 8), (2, 256, 14, 14), (2, 2048, 1, 2), (2, 2048, 7, 7))
 SHARED = "shared memory"
 EXCHANGE_BATCH = 100  # fixed, since all ranks must make the same calls
 

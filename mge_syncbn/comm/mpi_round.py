@@ -150,9 +150,11 @@ class Round(_InJob):
         return self._peers + (peer * PEER_WORDS + request)
 
     def _post(self, peer: Value, request: Request, start: Pointer) -> None:
-        is_label = request in (Request.LABEL_IN, Request.LABEL_OUT)
+        length: Value | int = LABEL_BYTES if request is Request.LABEL_IN else self.length
+        if request is Request.LABEL_OUT:
+            length = self.code.call("strlen", I64, start + DIGEST_BYTES) + (DIGEST_BYTES + 1)
         name = "MPI_Isend" if request >= Request.LABEL_OUT else "MPI_Irecv"
-        data = self.data(start, LABEL_BYTES if is_label else self.length)
+        data, is_label = self.data(start, length), request in (Request.LABEL_IN, Request.LABEL_OUT)
         envelope = self.envelope(peer, LABEL_TAG if is_label else PAYLOAD_TAG)
         self.call_mpi(peer, name, *data, *envelope, self._request(peer, request))
 

@@ -18,7 +18,7 @@ from llvmlite import ir
 from mge_syncbn.codegen import jit
 from mge_syncbn.codegen.abi import ENTRY, Status
 from mge_syncbn.codegen.builder import F64, I8, I32, I64, PTR, Code, Pointer, Value, Variable
-from mge_syncbn.comm.protocol import DIGEST_BYTES, LABEL_BYTES
+from mge_syncbn.comm.protocol import DIGEST_BYTES
 
 # A rank that waits spins, then yields its core, then naps for a hundredth of the time so far. Only
 # a nap lets the system move another thread to the core, such as one that holds up the peer.
@@ -158,7 +158,7 @@ class Emitter:
     def fail_for_label(self, peer: Value, theirs: Pointer) -> None:
         """Report a peer whose label or length differs from this rank's."""
         texts = (theirs + DIGEST_BYTES, self.label + DIGEST_BYTES)
-        reads_alike = self.same_bytes(*texts, LABEL_BYTES - DIGEST_BYTES)
+        reads_alike = self.code.call("strcmp", I32, *texts).equals(0)
         self.fail_if(reads_alike, peer, "rank %ld brings other tensors to it")
         self.fail_if(~reads_alike, peer, "rank %ld is in %s", texts[0])
 

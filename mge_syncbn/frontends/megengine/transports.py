@@ -4,12 +4,13 @@ import atexit
 import functools
 from contextlib import AbstractContextManager
 
+import numpy as np
 from megengine import Tensor
 from megengine.core._imperative_rt.core2 import full_sync
 from megengine.jit.tracing import is_tracing
 
 from mge_syncbn.comm.mpi import MpiGroup, OverMpi
-from mge_syncbn.comm.protocol import Delivery, Transport
+from mge_syncbn.comm.protocol import Delivery, Transport, make_label
 from mge_syncbn.frontends.megengine.groups import AnyGroup, require_values, resolve_group
 from mge_syncbn.frontends.megengine.slices import Slices
 from mge_syncbn.frontends.megengine.tensors import values_of
@@ -54,6 +55,9 @@ class _Portable(_FromPython):
         return Delivery.TOTALS if super().delivery is Delivery.SUM else Delivery.ROWS
 
     def reduce(self, message: Tensor, label: bytes, reduction: Graph, channels: int) -> Tensor:
+        # Labels are compared along the tree, so that what comes from every rank needs no text.
+        OverMpi.exchange(self, np.empty(0), label, 1)
+        label = make_label("", label)
         slices = Slices(reduction, channels, self.size, -(-channels // self.size), words=1)
         here = message.device.logical_name
         rows = self.group.all_to_all(values_of(message)[slices.in_message(0)], label)
