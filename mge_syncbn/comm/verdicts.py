@@ -5,11 +5,13 @@ all of them are equal.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from mge_syncbn.comm.protocol import text_of
 
 VERDICTS_AT_ONCE = 64
+
+Evidence = TypeVar("Evidence")  # what an error is made from, should the verdict be bad
 
 # Starts to copy a device's verdicts to the host. What it returns waits for them, and gives them.
 Fetch = Callable[[Sequence[Any]], Callable[[], Sequence[Any]]]
@@ -24,21 +26,21 @@ def disagreement(labels: Mapping[int, bytes | None], own: int) -> RuntimeError:
     return RuntimeError(f"mge-syncbn: rank {own} is in {texts[own]}, but {cause}")
 
 
-class LateVerdicts:
+class LateVerdicts(Generic[Evidence]):
     """The host does not wait for a GPU's verdict: it reads a batch of them, a batch later."""
 
     def __init__(self) -> None:
-        self._unread: list[tuple[bytes, Any]] = []
-        self._labels: Sequence[bytes] = ()
+        self._unread: list[tuple[Evidence, Any]] = []
+        self._evidence: Sequence[Evidence] = ()
         self._arrival: Callable[[], Sequence[Any]] = tuple
 
-    def add(self, label: bytes, verdict: Any, fetch: Fetch) -> Sequence[tuple[bytes, Any]]:
-        """Returns the earlier verdicts that are now due, on the host, with their labels."""
-        self._unread.append((label, verdict))
+    def add(self, evidence: Evidence, verdict: Any, fetch: Fetch) -> Sequence[tuple[Evidence, Any]]:
+        """Returns the earlier verdicts that are now due, on the host, with their evidence."""
+        self._unread.append((evidence, verdict))
         if len(self._unread) < VERDICTS_AT_ONCE:
             return ()
         # Read first, since a read could wait behind the next batch's copy.
-        due = [*zip(self._labels, self._arrival(), strict=True)]
-        (self._labels, verdicts), self._unread = zip(*self._unread, strict=True), []
+        due = [*zip(self._evidence, self._arrival(), strict=True)]
+        (self._evidence, verdicts), self._unread = zip(*self._unread, strict=True), []
         self._arrival = fetch(verdicts)
         return due

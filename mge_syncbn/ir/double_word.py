@@ -5,9 +5,13 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from mge_syncbn.ir.nodes import Node, const
+from mge_syncbn.ir.nodes import Node, const, select
 
 _ZERO = const(0)
+# A sum over 2^16 ranks still fits a mantissa, and three pieces have more bits than a double word.
+PIECES, PIECE_BITS = 4, 36
+_CYCLE = PIECES * PIECE_BITS
+_UNITS = [2.0**exponent for exponent in range(862, -1022, -_CYCLE)]  # as high as `pieces` can go
 
 
 def _split(value: Node, magnitude: Node) -> tuple[Node, Node]:
@@ -43,11 +47,18 @@ class DoubleWord:
         product = _exact_product(self.high, factor)
         return _exact_sum(product.high, product.low + self.low * factor)
 
-    def pieces(self) -> tuple[Node, ...]:
-        """Four numbers that add up to this one. Each of the first three has 18 bits of `high`.
+    def pieces(self) -> list[Node]:
+        """Numbers that add up to this one, and that plain float64 sums over ranks do not spoil.
 
-        So float64 adds those of several numbers exactly, in any order, provided that the sum is
-        at most 2^34 times the smallest number.
+        The number is cut at fixed binary places, and the cuts are dealt to the pieces in turn. So
+        each piece's sum is exact, but for cuts a whole cycle below the highest, which do not count.
         """
-        first, rest = _split(self.high, self.high * 2.0**35)
-        return first, *_split(rest, self.high * 2.0**17), self.low
+        unit = const(_UNITS[-1])
+        for larger in reversed(_UNITS[:-1]):
+            unit = select(abs(self.high) >= larger, larger, unit)
+        high, low, pieces = self.high, self.low, [_ZERO] * PIECES
+        for cut in range(PIECES - 1, -PIECES, -1):
+            magnitude = unit * (1.5 * 2.0 ** (52 + cut * PIECE_BITS))
+            (of_high, high), (of_low, low) = _split(high, magnitude), _split(low, magnitude)
+            pieces[cut] += of_high + of_low
+        return pieces

@@ -5,6 +5,7 @@ A transport can deliver less if it may add the rows on the way, or work out the 
 """
 
 import functools
+import itertools
 import math
 import operator
 from collections import Counter, defaultdict
@@ -13,25 +14,27 @@ from dataclasses import replace
 
 from mge_syncbn.ir.double_word import DoubleWord
 from mge_syncbn.ir.graph import Graph, graph_of, pack
-from mge_syncbn.ir.nodes import Node, broadcast, const, make, select, substitute, walk
+from mge_syncbn.ir.nodes import Node, broadcast, const, make, maximum, select, substitute, walk
 from mge_syncbn.passes.partition import Exchange, Step, rows_of
 
 # Past these an expansion is given up: it would be long, or cancel more than a double word holds.
 MOST_TERMS, MOST_FACTORS, HIGHEST_DEGREE = 32, 6, 2
-ROUNDING_NOISE = 2.0**-100  # of double words, relative to the terms of a sum
+ROUNDING_NOISE = 2.0**-104  # of double words, relative to the largest term of a sum
 
 # How often each product occurs. A product is its factors' sorted places in some list of nodes.
 Polynomial = Mapping[tuple[int, ...], int]
+# The segment before an exchange, the exchange, and what replaces each total in the next segment.
+Rewritten = tuple[Graph, Exchange, Mapping[Node, Node]]
 
 
-def _combined(op: str, a: Polynomial, b: Polynomial) -> Polynomial:
-    terms: Counter[tuple[int, ...]] = Counter({} if op == "mul" else a)
-    for right, count in b.items():
-        if op != "mul":
-            terms[right] += count if op == "add" else -count
-            continue
-        for left, other_count in a.items():
-            terms[tuple(sorted(left + right))] += count * other_count
+def _plus(a: Polynomial, b: Polynomial, sign: int) -> Polynomial:
+    return {product: a.get(product, 0) + sign * b.get(product, 0) for product in {**a, **b}}
+
+
+def _times(a: Polynomial, b: Polynomial) -> Polynomial:
+    terms: Counter[tuple[int, ...]] = Counter()
+    for left, right in itertools.product(a, b):
+        terms[tuple(sorted(left + right))] += a[left] * b[right]
     return terms
 
 
@@ -48,9 +51,11 @@ def _expanded(
             case "broadcast", [only]:
                 found[node] = only
             case "neg", [only]:
-                found[node] = _combined("sub", {}, only)
-            case "add" | "sub" | "mul", [a, b]:
-                found[node] = _combined(node.op, a, b)
+                found[node] = _plus({}, only, -1)
+            case "add" | "sub", [a, b]:
+                found[node] = _plus(a, b, 1 if node.op == "add" else -1)
+            case "mul", [a, b]:
+                found[node] = _times(a, b)
             case _:
                 return None
         if len(found[node]) > MOST_TERMS or max(map(len, found[node])) > MOST_FACTORS:
@@ -94,12 +99,12 @@ def _from_plain_sums(total: Node, is_row: Callable[[Node], bool]) -> Node | None
         sums = [DoubleWord(make("sum_ranks", piece)) for piece in value.pieces()]
         terms.append(_product(_sum(sums), const(common), *shared))
     result = _sum(terms).high
-    noise = functools.reduce(operator.add, (abs(term.high) for term in terms)) * ROUNDING_NOISE
+    # Terms that cancel wholly must give zero, or a sum of squares could come out negative.
+    noise = functools.reduce(maximum, (abs(term.high) for term in terms)) * ROUNDING_NOISE
     return broadcast(select(abs(result) < noise, 0, result), total.extent)
 
 
-def _additive(before: Graph, exchange: Exchange) -> tuple[Graph, Exchange, dict[Node, Node]] | None:
-    """The segment before an exchange and the exchange, and what replaces each total afterwards."""
+def _additive(before: Graph, exchange: Exchange) -> Rewritten | None:
     rows: set[Node] = set()
     for node in walk(exchange.totals):
         if node.op == "load" or (node.op != "sum_ranks" and rows.intersection(node.args)):
@@ -128,32 +133,33 @@ def _additive(before: Graph, exchange: Exchange) -> tuple[Graph, Exchange, dict[
     )
 
 
+def _reduced(before: Graph, exchange: Exchange) -> Rewritten:
+    stores = pack(f"total_{exchange.message.name}", [*dict.fromkeys(exchange.totals)])
+    reduction = Graph("Totals", (exchange.gathered,), tuple(stores))
+    return before, replace(exchange, reduction=reduction), {s.value: s.loaded for s in stores}
+
+
+def _at_each_exchange(
+    steps: Sequence[Step], rewrite: Callable[[Graph, Exchange], Rewritten | None]
+) -> list[Step] | None:
+    new: list[Step] = []
+    received: Mapping[Node, Node] = {}
+    for step in steps:
+        if isinstance(step, Graph):
+            new.append(before := graph_of(step.name, step.stores, received))
+        elif rewritten := rewrite(before, step):
+            new[-1], exchange, received = rewritten
+            new.append(exchange)
+        else:
+            return None
+    return new
+
+
 def with_additive_messages(steps: Sequence[Step]) -> list[Step] | None:
     """The same plan, but all that it does with the rows is add them. None if it cannot be."""
-    new: list[Step] = []
-    received: dict[Node, Node] = {}
-    for step in steps:
-        if isinstance(step, Graph):
-            new.append(graph_of(step.name, step.stores, received) if received else step)
-            continue
-        before = new.pop()
-        assert isinstance(before, Graph)
-        if (found := _additive(before, step)) is None:
-            return None
-        before, exchange, received = found
-        new += [before, exchange]
-    return new
+    return _at_each_exchange(steps, _additive)
 
 
-def with_totals_delivered(steps: Sequence[Step]) -> list[Step]:
+def with_totals_delivered(steps: Sequence[Step]) -> list[Step] | None:
     """The same plan, but each exchange delivers a pack of totals, which its `reduction` makes."""
-    new: list[Step] = []
-    received: dict[Node, Node] = {}
-    for step in steps:
-        if isinstance(step, Graph):
-            new.append(graph_of(step.name, step.stores, received) if received else step)
-            continue
-        stores = pack(f"total_{step.message.name}", [*dict.fromkeys(step.totals)])
-        new.append(replace(step, reduction=Graph("Totals", (step.gathered,), tuple(stores))))
-        received = {store.value: store.loaded for store in stores}
-    return new
+    return _at_each_exchange(steps, _reduced)

@@ -54,18 +54,19 @@ def totals(op, counts, means, call_type=InterpretedCall):
 @given(st.integers(0, 999), st.integers(3, 24), st.integers(-40, 100), st.integers(0, 11))
 def test_cancelling_terms_keep_their_digits(seed, ranks, exponent, digits_lost):
     rng = np.random.default_rng(seed)
-    counts = np.floor(2 ** rng.uniform(-1, 29, (ranks, 4)))
+    counts = 2 ** rng.uniform(-[20, 60, 200][seed % 3], 30, (ranks, 4))
     means = (10.0**digits_lost + rng.normal(size=(ranks, 4))) * rng.normal(size=4) * 10.0**exponent
     centre, spread = totals(SPREAD, counts, means, GuardedCall if seed % 2 else InterpretedCall)
     expected = (exact(counts) * (exact(means) - exact(centre)) ** 2).sum(0).astype(float)
     squares = (counts * means**2).sum(0)
-    assert (abs(spread - expected) <= 2.0**-52 * expected + 2.0**-97 * squares).all()
+    assert (abs(spread - expected) <= 2.0**-52 * expected + 2.0**-101 * squares).all()
 
 
 def test_equal_means_have_no_spread():
     rng = np.random.default_rng(0)
-    means = np.tile(rng.uniform(1e14, 1e15, 50), (5, 1))
-    assert not totals(SPREAD, np.floor(rng.uniform(1, 1e6, (5, 50))), means)[1].any()
+    means = np.tile(10 ** rng.uniform(-99, 99, 20000), (5, 1))
+    centre, spread = totals(SPREAD, np.floor(rng.uniform(1, 1e6, (5, 20000))), means)
+    assert spread.min() == spread[centre == means[0]].max() == 0
 
 
 @pytest.mark.parametrize(
@@ -103,7 +104,9 @@ def test_all_messages_of_a_layer_can_be_added(dtype, variant):
         assert max(sizes) <= 9 and (len(sizes) == 1 or operation.order == 2)
 
 
-@pytest.mark.parametrize(("mean", "tolerance"), [(0, 1e-14), (1e8, 1e-14), (1e12, 1e-7)])
+@pytest.mark.parametrize(
+    ("mean", "tolerance"), [(0, 1e-14), (1e8, 1e-14), (1e12, 1e-7), (1e15, 0.1)]
+)
 def test_a_float64_layer_is_as_accurate_as_with_gathered_rows(mean, tolerance):
     shapes = [(3, 5, 400), (0, 5, 2), (1, 5, 1), (2, 5, 9)]
     shards = [layer_inputs(shape, "float64", mean, seed) for seed, shape in enumerate(shapes)]

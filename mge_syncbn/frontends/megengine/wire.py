@@ -6,7 +6,6 @@ travel in *frames* of one size, each with a header. Float64 travels as the bits 
 
 import copy
 import functools
-import hashlib
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -26,59 +25,60 @@ from megengine.jit.tracing import is_tracing, trace
 
 from mge_syncbn.comm.protocol import FEW_RANKS, Delivery
 from mge_syncbn.comm.verdicts import LateVerdicts, disagreement
+from mge_syncbn.frontends.megengine.headers import header_words, label_in, make_header
 from mge_syncbn.frontends.megengine.slices import Slices
 from mge_syncbn.frontends.megengine.tensors import constant, dtype_of, filled, known_shape
 from mge_syncbn.ir.graph import Graph
 
 # In words of 32 bits. A frame holds the message of a layer with `FRAME_CHANNELS`, and a frame's
 # share for one rank holds a slice of that message.
-FRAME_CHANNELS, CHANNEL_WORDS, SPARE_WORDS, HEADER = 2048, 4, 4, 2
+FRAME_CHANNELS, CHANNEL_WORDS, SPARE_WORDS = 2048, 4, 4
 
 
-def frame_words(shares: int) -> int:
-    """Of each of a frame's `shares`, with its header."""
-    return HEADER + SPARE_WORDS + CHANNEL_WORDS * -(-FRAME_CHANNELS // shares)
+def room_in(shares: int) -> int:
+    """The words that follow the header, in each of a frame's `shares`."""
+    return SPARE_WORDS + CHANNEL_WORDS * -(-FRAME_CHANNELS // shares)
 
 
-def _header(label: bytes, remaining: int, dtype: Any, comp_node: str) -> Tensor:
-    """A digest, in integers that float32 holds. No two frames of a message look alike."""
-    digest = hashlib.blake2b(b"%d %b" % (remaining, label), digest_size=4 * HEADER).digest()
-    return Tensor(np.frombuffer(digest, np.uint32) >> 8, dtype, comp_node)
-
-
-def _sent(slices: Slices, round_index: int, share: int, comp_node: str) -> Tensor:
+def _sent(slices: Slices, round_index: int, room: int, comp_node: str) -> Tensor:
     """Where the words of a frame lie in a header that a message follows."""
-    own = slices.in_message(round_index) + HEADER
-    places = np.zeros((slices.ranks, share), np.int32)
-    places[:, :HEADER], places[:, HEADER : HEADER + own.shape[1]] = range(HEADER), own
+    start = header_words(slices.ranks)
+    own = slices.in_message(round_index) + start
+    places = np.zeros((slices.ranks, start + room), np.int32)
+    places[:, :start], places[:, start : start + own.shape[1]] = range(start), own
     return Tensor(places.ravel(), np.int32, comp_node)
 
 
-def _received(slices: Slices, share: int, comp_node: str) -> Tensor:
-    return Tensor(slices.in_gathered(share), np.int32, comp_node)
+def _received(slices: Slices, room: int, comp_node: str) -> Tensor:
+    return Tensor(slices.in_gathered(room), np.int32, comp_node)
 
 
 @functools.cache
 def _unpack_op(rows: int, dtype: Any, comp_node: str) -> Any:
-    """Gives the payloads of `rows` frames, as NaN unless all have this header, and the verdict."""
+    """Gives the payloads of `rows` frames, their headers, and the verdict on those.
+
+    The payloads are NaN unless all have this rank's header.
+    """
 
     @subgraph("MgeSyncBnUnpack", dtype, CompNode(comp_node), 3)
     def unpack(inputs: Any, f: Any, c: Any) -> Any:
-        def columns(start: Any, stop: Any) -> Any:
-            return f(builtin.Subtensor(items=[(1, True, True, False, False)]), frames, start, stop)
+        def columns(first: Any, stop: Any) -> Any:
+            return f(builtin.Subtensor(items=[(1, True, True, False, False)]), frames, first, stop)
 
         def flat(value: Any) -> Any:
             return f(builtin.Reshape(axis=0), value, c([-1], "int32"))
 
         received, header, end = inputs
         frames = f(builtin.Reshape(axis=1), received, c([rows, -1], "int32"))
-        matches = f(builtin.Elemwise("eq"), columns(c(0, "int32"), c(HEADER, "int32")), header)
+        start = c(header_words(rows), "int32")
+        headers = columns(c(0, "int32"), start)
+        matches = f(builtin.Elemwise("eq"), headers, header)
         agrees = f(builtin.Reduce(mode="min", axis=0, keepdim=True), flat(matches))
-        payload = f("switch_gt0", agrees, flat(columns(c(HEADER, "int32"), end)))
+        payload = f("switch_gt0", agrees, flat(columns(start, end)))
         nan = c(-1 if dtype == np.int32 else np.nan)
         spoilt = f("switch_gt0", f("-", c(1), agrees), nan)
         verdict = f(builtin.TypeCvt(dtype="int32"), agrees)
-        return (f("+", payload, spoilt), verdict), (False, False)
+        return (f("+", payload, spoilt), flat(headers), verdict), (False,) * 3
 
     return unpack()
 
@@ -95,8 +95,8 @@ class Wire:
     comp_node: str
     size: int
     delivery: Delivery
-    verdicts: LateVerdicts = field(default_factory=LateVerdicts)
-    pending: deque[tuple[bytes, Tensor]] = field(default_factory=deque)  # not yet in `verdicts`
+    verdicts: LateVerdicts[Tensor] = field(default_factory=LateVerdicts)
+    pending: deque[tuple[Tensor, Tensor]] = field(default_factory=deque)  # not yet in `verdicts`
     address: int = 0
 
     def turn(self, label: bytes) -> AbstractContextManager[Any]:
@@ -106,7 +106,7 @@ class Wire:
         raise AssertionError("only native exchanges fail with a status")
 
     def exchange(self, message: Tensor, label: bytes, rows: int) -> Tensor:
-        (length,), room = known_shape(message), frame_words(1) - HEADER
+        (length,), room = known_shape(message), room_in(1)
         if length <= room:
             return self._gather(message, label, length)
         parts = [
@@ -115,66 +115,60 @@ class Wire:
         ]
         return F.concat([part.reshape(rows, -1) for part in parts], axis=1).reshape(-1)
 
+    def _header(self, label: bytes, remaining: int, like: Tensor) -> Tensor:
+        return constant(make_header, label, remaining, self.size, dtype_of(like), self.comp_node)
+
     def _gather(self, payload: Tensor, label: bytes, remaining: int) -> Tensor:
-        header = constant(_header, label, remaining, dtype_of(payload), self.comp_node)
-        (length,) = known_shape(payload)
-        frame = self._padded([header, payload], frame_words(1) - HEADER - length)
-        return self._opened(all_gather(frame, self.group), header, length, label)
+        header, (length,) = self._header(label, remaining, payload), known_shape(payload)
+        frame = self._padded([header, payload], room_in(1) - length)
+        return self._opened(all_gather(frame, self.group), header, length)
 
     def reduce(self, message: Tensor, label: bytes, reduction: Graph, channels: int) -> Tensor:
-        """Each round is an all-to-all of one frame, and an all-gather of one."""
-        dtype, here = dtype_of(message), self.comp_node
-        words, spans = (
-            1 + (dtype == np.int32),
-            (reduction.inputs[0].span, reduction.outputs[0].span),
-        )
+        """Each round is an all-to-all of one frame, and an all-gather of the slices' totals."""
+        here, words = self.comp_node, 2 if dtype_of(message) == np.int32 else 1
+        spans = [buffer.span for buffer in reduction.inputs + reduction.outputs]
         # Only the long messages of a subgraph, among very many ranks, outgrow the usual frame.
-        share = max(frame_words(self.size), *(HEADER + words * span.count(1) for span in spans))
-        room = (share - HEADER) // words
-        width = min((room - span.scalars) // max(span.values, 1) for span in spans)
+        room = max(room_in(self.size), *(words * span.count(1) for span in spans))
+        width = min((room // words - span.scalars) // max(span.values, 1) for span in spans)
         slices = Slices(reduction, channels, self.size, width, words)
         sent, made = (words * span.count(width) for span in spans)
         gathered = []
         for index in range(slices.rounds):
-            header = constant(_header, label, slices.rounds - index, dtype, here)
-            frame = F.concat([header, message])[constant(_sent, slices, index, share, here)]
+            header = self._header(label, slices.rounds - index, message)
+            frame = F.concat([header, message])[constant(_sent, slices, index, room, here)]
             # Collectives ask for shapes, which a symbolic trace does not always infer.
-            frame = frame.reshape(self.size * share)
-            rows = self._opened(all_to_all(frame, self.group), header, sent, label)
+            frame = frame.reshape(self.size * (header_words(self.size) + room))
+            rows = self._opened(all_to_all(frame, self.group), header, sent)
             totals = slices.totals(rows, self, here).reshape(made)
-            gathered.append(all_gather(self._padded([totals], share - made), self.group))
-        return F.concat(gathered)[constant(_received, slices, share, here)]
+            gathered.append(all_gather(self._padded([totals], room - made), self.group))
+        return F.concat(gathered)[constant(_received, slices, room, here)]
 
     def _padded(self, parts: list[Tensor], padding: int) -> Tensor:
         if padding:
             parts = [*parts, constant(filled, (padding,), 0, dtype_of(parts[0]), self.comp_node)]
         return F.concat(parts)
 
-    def _opened(self, received: Tensor, header: Tensor, length: int, label: bytes) -> Tensor:
+    def _opened(self, received: Tensor, header: Tensor, length: int) -> Tensor:
         """Every rank sees every header, so all come to the same verdict."""
-        end = constant(filled, (), HEADER + length, np.int32, self.comp_node)
+        end = constant(filled, (), header_words(self.size) + length, np.int32, self.comp_node)
         unpack = _unpack_op(self.size, dtype_of(header), self.comp_node)
-        payloads, verdict = apply(unpack, received, header, end)
-        self.pending.append((label, verdict))
+        payloads, headers, verdict = apply(unpack, received, header, end)
+        self.pending.append((headers, verdict))
         if is_tracing():
-            _judge_after_traces()
+            _patch_traces_to_judge()
         else:
             self.judge()
         return payloads
 
     def judge(self) -> None:
         while self.pending:
-            for earlier, agrees in self.verdicts.add(*self.pending.popleft(), _fetch):
+            for headers, agrees in self.verdicts.add(*self.pending.popleft(), _fetch):
                 if not agrees:
-                    raise self._disagreement(earlier)
+                    raise self._disagreement(headers)
 
-    def _disagreement(self, label: bytes) -> RuntimeError:
-        """Every rank reads the verdict at the same frame, so all can meet to compare labels."""
-        own, ranks = (
-            Tensor(np.frombuffer(label, np.uint8), device=self.comp_node),
-            self.group.proc_ranks,
-        )
-        labels = map(bytes, all_gather(own, self.group).numpy().reshape(self.size, -1))
+    def _disagreement(self, headers: Tensor) -> RuntimeError:
+        """Traces end at different frames, so ranks could not meet to compare their labels."""
+        ranks, labels = self.group.proc_ranks, map(label_in, headers.numpy().reshape(self.size, -1))
         return disagreement(dict(zip(ranks, labels, strict=True)), ranks[self.group.rank])
 
 
@@ -182,8 +176,8 @@ _wires: dict[tuple[str, str], Wire] = {}
 
 
 @functools.cache
-def _judge_after_traces() -> None:
-    """A trace cannot read a value at some of its calls only, and has no hook for a call's end."""
+def _patch_traces_to_judge() -> None:
+    """Once for the process: a trace can read no value at only some calls, and has no end hook."""
     run = trace.trace_normal
 
     def run_and_judge(*args: Any, **kwargs: Any) -> Any:

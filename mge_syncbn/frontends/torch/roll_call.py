@@ -3,59 +3,79 @@
 A wait in gloo would ignore Ctrl-C, and would not say which rank has died or is absent.
 """
 
-import bisect
 import contextlib
+import itertools
+import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import distributed as dist
 
-NAP_SECONDS, TRUSTING_SECONDS = 0.005, 0.25
-_UNUSED_TAG = 0x6D6765
+SHORTEST_NAP, LONGEST_NAP = 0.002, 0.25  # seconds
+PROBES_AT_ONCE = 32
+_COUNT, _UNUSED_TAG = "mge-syncbn/present", 0x6D6765
 
 
-def _failure(group: Any, peer: int, cause: str) -> RuntimeError:
+def _failure(group: Any, peers: list[int], cause: str) -> RuntimeError:
+    ranks = " and ".join(f"rank {dist.get_global_rank(group, peer)}" for peer in peers)
     return RuntimeError(
-        f"mge-syncbn: rank {dist.get_rank()} is in its group's first exchange, "
-        f"but rank {dist.get_global_rank(group, peer)} {cause}"
+        f"mge-syncbn: rank {dist.get_rank()} is in its group's first exchange, but {ranks} {cause}"
     )
 
 
 def _require_alive(group: Any, peers: Iterable[int]) -> None:
     """Gloo refuses at once to receive from a rank whose connection has closed."""
-    for peer in peers:
+
+    def is_gone(peer: int) -> bool:
         try:
             group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG)
-        except RuntimeError as error:
-            raise _failure(group, peer, "died or left the group") from error
+        except RuntimeError:
+            return True
+        return False
+
+    if gone := sorted(filter(is_gone, peers)):
+        raise _failure(group, gone, "died or left the group")
 
 
-def _wait(group: Any, store: Any, keys: list[str], timeout: float) -> None:
-    start = checked = time.monotonic()
-    while not store.check(keys):
-        time.sleep(NAP_SECONDS)
-        if (now := time.monotonic()) < checked + TRUSTING_SECONDS:
-            continue
-        checked, members = now, range(len(keys))
-        absent = bisect.bisect_left(members, True, key=lambda k: not store.check(keys[: k + 1]))
-        if absent in members:
-            _require_alive(group, [absent])
-            if now > start + timeout:
+def _wait(group: Any, store: Any, peers: list[int], timeout: float) -> None:
+    start, in_turn = time.monotonic(), itertools.cycle(peers)
+    while store.add(_COUNT, 0) <= len(peers):
+        waited = time.monotonic() - start
+        time.sleep(min(SHORTEST_NAP + waited / 4, LONGEST_NAP))
+        if waited > LONGEST_NAP:
+            _require_alive(group, itertools.islice(in_turn, min(len(peers), PROBES_AT_ONCE)))
+        if waited > timeout:
+            absent = (peer for peer in peers if not store.check([f"{_COUNT}/{peer}"]))
+            if first := [*itertools.islice(absent, 1)]:
                 late = f"did not come within {timeout:g} s (the group's timeout)"
-                raise _failure(group, absent, late)
+                raise _failure(group, first, late)
+            return
 
 
-def wait_for_everyone(group: Any, timeout: float) -> None:
-    store, own = group.get_group_store(), group.rank()
-    keys = [f"mge-syncbn/present/{member}" for member in range(group.size())]
+@contextlib.contextmanager
+def everyone_present(group: Any, timeout: float) -> Iterator[None]:
+    """The body must be a collective, since ranks strike their names off when they leave it."""
+    # A probe would put PyTorch's own check of collectives out of step, or wait to connect.
+    if dist.get_debug_level() == dist.DebugLevel.DETAIL or os.getenv("TORCH_GLOO_LAZY_INIT") == "1":
+        yield
+        return
+    store, name = group.get_group_store(), f"{_COUNT}/{group.rank()}"
+    peers = [peer for peer in range(group.size()) if peer != group.rank()]
+    # The store may have gone with its host, which need not be a member.
+    without_store = contextlib.suppress(dist.DistError)
     try:
-        store.set(keys[own], "")
-        _wait(group, store, keys, timeout)
-    except dist.DistError:  # the store has gone with its host, which need not be a member
-        _require_alive(group, (peer for peer in range(group.size()) if peer != own))
-    except BaseException:
-        with contextlib.suppress(dist.DistError):
-            store.delete_key(keys[own])
-        raise
+        with without_store:
+            store.add(_COUNT, 1)
+            store.set(name, "")
+            _wait(group, store, peers, timeout)
+        try:
+            yield
+        except RuntimeError:
+            _require_alive(group, peers)
+            raise
+    finally:
+        with without_store:  # a later group may get this one's name
+            store.add(_COUNT, -1)
+            store.delete_key(name)

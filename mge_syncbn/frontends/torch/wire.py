@@ -54,7 +54,7 @@ class Wire:
     def __init__(self, device: torch.device) -> None:
         self._device, self.waits_for_verdicts = device, device.type == "cpu"
         self._make_room(FIRST_ROOM)
-        self._verdicts = LateVerdicts()
+        self._verdicts: LateVerdicts[bytes] = LateVerdicts()
 
     def exchange(self, group: Any, message: Tensor, label: bytes, rows: int) -> Tensor:
         if rows > 1:  # adding zeros is exact, so this gathers

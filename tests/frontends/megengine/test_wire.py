@@ -6,13 +6,16 @@ from unittest import mock
 import numpy as np
 import pytest
 from megengine import Tensor, jit
+from megengine import module as M
 from megengine.distributed import WORLD, functional, get_rank, new_group
 
 from mge_syncbn import subgraph
 from mge_syncbn.comm import mpi_job
-from mge_syncbn.comm.protocol import make_label
+from mge_syncbn.comm.protocol import make_label, text_of
 from mge_syncbn.comm.verdicts import VERDICTS_AT_ONCE
-from mge_syncbn.frontends.megengine.wire import frame_words, wire_for
+from mge_syncbn.frontends.megengine import headers
+from mge_syncbn.frontends.megengine.headers import header_words, label_in, make_header
+from mge_syncbn.frontends.megengine.wire import room_in, wire_for
 from mge_syncbn.module import InPlaceABNSync, SyncBatchNorm
 from mge_syncbn.ops import AllReduce
 from tests.frontends.megengine.steps import batch, randomized
@@ -75,6 +78,16 @@ def two_ranks():
             with pytest.raises(RuntimeError, match=f"layer {rank} .*, but .* layer {1 - rank} "):
                 for _ in range(2 * VERDICTS_AT_ONCE - 2):
                     assert_spoils_only_its_output(layer, run)
+    with stand_in_group():  # rank 1 reads its verdict in the middle of what rank 0 traces
+        layers = M.Sequential(*(named(f"{k} of {rank}", backend="portable") for k in range(2)))
+        run = jit.trace(lambda x: layers(x)) if rank == 0 else layers
+        x = Tensor(batch((4, 3, 2))[0])
+        layers[0](x)
+        with pytest.raises(RuntimeError, match=f"0 of {rank} .*, but .* 0 of {1 - rank} "):
+            for _ in range(VERDICTS_AT_ONCE):
+                run(x)
+        if rank == 1:
+            layers[1](x)
     return disagree(rank)
 
 
@@ -85,6 +98,16 @@ def test_ranks_that_disagree_get_nan_and_then_an_error():
             own, other = error.split(", but ")
             assert f"rank {rank} is in" in own and words[rank] in own
             assert f"rank {1 - rank} is in" in other and words[1 - rank] in other
+
+
+@pytest.mark.parametrize("dtype", ["int32", "float32"])
+@pytest.mark.parametrize(("ranks", "shown"), [(2, 303), (256, 42), (5000, 0)])
+def test_a_large_groups_header_is_short_but_finds_a_known_label(dtype, ranks, shown):
+    label = make_label("x" * 400)
+    header = make_header(label, 1, ranks, dtype, "cpu0").numpy()
+    assert label_in(header) == label
+    with mock.patch.dict(headers._labels, clear=True):
+        assert text_of(label_in(header)) == "x" * shown
 
 
 @contextlib.contextmanager
@@ -139,7 +162,7 @@ def six_ranks():
         with stand_in_group():
             with counting(functional, "apply", lambda _, result: result[0].size) as words:
                 statistics.append(check_sliced_layers(backend, WORLD, world))
-            assert set(words) == {RANKS * frame_words(RANKS)}
+            assert {count // RANKS - room_in(RANKS) for count in words} == {0, header_words(RANKS)}
             check_traced(backend)
             if rank:
                 check_sliced_layers(backend, new_group(world[:0:-1]), world[:0:-1])

@@ -41,8 +41,34 @@ def check_ctrl_c_ends_the_wait(rank):
     check_shards(layer, rank, [(2, 3)] * 3)
 
 
+def check_pytorchs_own_check_stays_in_step(rank):
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    try:
+        layer = SyncBatchNorm(3, process_group=dist.new_group())
+        time.sleep(rank / 2)
+        check_shards(layer, rank, [(2, 3)] * 3)
+    finally:
+        dist.set_debug_level(dist.DebugLevel.OFF)
+
+
+def check_nothing_stays_in_the_store(rank):
+    """Under torchrun it outlives the world, and the next world has the same keys."""
+    SyncBatchNorm(3)(random((4, 3)))
+    dist.barrier()
+    store = dist.group.WORLD.get_group_store()
+    assert store.add("mge-syncbn/present", 0) == 0
+    assert not store.check([f"mge-syncbn/present/{rank}"])
+
+
 failures, test_on_every_rank = jobs_of(
-    {3: [check_an_absent_rank_is_named, check_ctrl_c_ends_the_wait]}
+    {
+        3: [
+            check_an_absent_rank_is_named,
+            check_ctrl_c_ends_the_wait,
+            check_pytorchs_own_check_stays_in_step,
+            check_nothing_stays_in_the_store,
+        ]
+    }
 )
 
 
