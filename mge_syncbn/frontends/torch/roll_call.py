@@ -7,7 +7,7 @@ import contextlib
 import itertools
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -54,12 +54,10 @@ def _wait(group: Any, store: Any, peers: list[int], timeout: float) -> None:
             return
 
 
-@contextlib.contextmanager
-def everyone_present(group: Any, timeout: float) -> Iterator[None]:
-    """The body must be a collective, since ranks strike their names off when they leave it."""
+def wait_for_everyone(group: Any, timeout: float) -> None:
     # A probe would put PyTorch's own check of collectives out of step, or wait to connect.
-    if dist.get_debug_level() == dist.DebugLevel.DETAIL or os.getenv("TORCH_GLOO_LAZY_INIT") == "1":
-        yield
+    is_lazy = os.getenv("TORCH_GLOO_LAZY_INIT", "0") != "0"
+    if is_lazy or dist.get_debug_level() == dist.DebugLevel.DETAIL:
         return
     store, name = group.get_group_store(), f"{_COUNT}/{group.rank()}"
     peers = [peer for peer in range(group.size()) if peer != group.rank()]
@@ -71,7 +69,8 @@ def everyone_present(group: Any, timeout: float) -> Iterator[None]:
             store.set(name, "")
             _wait(group, store, peers, timeout)
         try:
-            yield
+            # No rank may strike its name off before all have seen it.
+            group.allreduce(torch.zeros(1, device="cpu")).wait()
         except RuntimeError:
             _require_alive(group, peers)
             raise

@@ -16,7 +16,7 @@ from mge_syncbn.comm.mailbox import Mailbox, exchange_function, open_mailbox
 from mge_syncbn.comm.protocol import Delivery
 from mge_syncbn.frontends.torch.groups import group_named
 from mge_syncbn.frontends.torch.private import timeout_of
-from mge_syncbn.frontends.torch.roll_call import everyone_present
+from mge_syncbn.frontends.torch.roll_call import wait_for_everyone
 from mge_syncbn.frontends.torch.wire import Wire
 
 
@@ -61,10 +61,9 @@ class OverTorch:
 
         # A group's timeout can be changed, but reading it takes longer than an exchange.
         timeout = functools.partial(_timeout, self._group, self._device)
+        wait_for_everyone(group, timeout())
         members = dist.get_process_group_ranks(group)
-        with everyone_present(group, timeout()):
-            mailbox = open_mailbox(gather, exchange_function, group.rank(), members)
-        if mailbox:
+        if mailbox := open_mailbox(gather, exchange_function, group.rank(), members):
             mailbox.follow_timeout(timeout)
         return mailbox
 
