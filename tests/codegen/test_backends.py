@@ -127,8 +127,11 @@ def test_repeated_calls_give_the_same_bits(device, layout):
 
 
 @both_layouts
-def test_uneven_and_empty_ranks(device, layout):
-    (x, *rest), dy = layer_inputs((7, 6, 5), mean=100)
+@pytest.mark.parametrize(
+    ("dtype", "mean", "tolerance"), [("float32", 100, 1e-5), ("float64", 1e6, 1e-8)]
+)
+def test_uneven_and_empty_ranks(device, layout, dtype, mean, tolerance):
+    (x, *rest), dy = layer_inputs((7, 6, 5), dtype, mean)
     xs, dys = np.split(x, [2, 2]), np.split(dy, [2, 2])
 
     def run(group):
@@ -137,7 +140,7 @@ def test_uneven_and_empty_ranks(device, layout):
 
     results = on_threads(3, run)
     for pair in zip(results, reference.sync_batch_norm(xs, *rest, dys=dys), strict=True):
-        assert_results_close(*pair, 1e-5)
+        assert_results_close(*pair, tolerance)
     assert len({result.running_var.tobytes() for result in results}) == 1
 
 
