@@ -149,27 +149,27 @@ class Round(_InJob):
     def _request(self, peer: Value, request: Value | int) -> Pointer:
         return self._peers + (peer * PEER_WORDS + request)
 
-    def _post(self, peer: Value, request: Request, start: Pointer) -> None:
-        length: Value | int = LABEL_BYTES if request is Request.LABEL_IN else self.length
-        if request is Request.LABEL_OUT:
-            length = self.code.call("strlen", I64, start + DIGEST_BYTES) + (DIGEST_BYTES + 1)
+    def _post(self, peer: Value, request: Request, start: Pointer, length: Value | int) -> None:
+        is_label = request in (Request.LABEL_IN, Request.LABEL_OUT)
         name = "MPI_Isend" if request >= Request.LABEL_OUT else "MPI_Irecv"
-        data, is_label = self.data(start, length), request in (Request.LABEL_IN, Request.LABEL_OUT)
         envelope = self.envelope(peer, LABEL_TAG if is_label else PAYLOAD_TAG)
-        self.call_mpi(peer, name, *data, *envelope, self._request(peer, request))
+        self.call_mpi(
+            peer, name, *self.data(start, length), *envelope, self._request(peer, request)
+        )
 
     def _send(self, peer: Value, payload: Pointer) -> None:
-        self._post(peer, Request.LABEL_OUT, self.label)
-        self._post(peer, Request.PAYLOAD_OUT, payload)
+        text_bytes = self.code.call("strlen", I64, self.label + DIGEST_BYTES) + 1
+        self._post(peer, Request.LABEL_OUT, self.label, text_bytes + DIGEST_BYTES)
+        self._post(peer, Request.PAYLOAD_OUT, payload, self.length)
 
     def _start_receiving(self, peer: Value, payload: Pointer) -> None:
         """A payload is only received once its label has shown that it fits."""
         theirs = self._request(peer, len(Request)).of(I8)
-        self._post(peer, Request.LABEL_IN, theirs)
+        self._post(peer, Request.LABEL_IN, theirs, LABEL_BYTES)
         self._finish(peer, Request.LABEL_IN)
         with self.code.when(~self.same_bytes(theirs, self.label, DIGEST_BYTES)):
             self.fail_for_label(peer, theirs)
-        self._post(peer, Request.PAYLOAD_IN, payload)
+        self._post(peer, Request.PAYLOAD_IN, payload, self.length)
 
     def _finish(self, peer: Value, request: Value | int) -> None:
         code = self.code

@@ -4,6 +4,7 @@ Each message carries a digest of its label, and every rank comes to the same *ve
 all of them are equal.
 """
 
+import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -15,6 +16,11 @@ Evidence = TypeVar("Evidence")  # what an error is made from, should the verdict
 
 # Starts to copy a device's verdicts to the host. What it returns waits for them, and gives them.
 Fetch = Callable[[Sequence[Any]], Callable[[], Sequence[Any]]]
+
+
+def digest_of(label: bytes, length: int) -> bytes:
+    """What a header carries some of. Messages of different `length` must not look alike."""
+    return hashlib.blake2b(b"%d %b" % (length, label)).digest()
 
 
 def disagreement(labels: Mapping[int, bytes | None], own: int) -> RuntimeError:

@@ -3,13 +3,13 @@
 Each word holds three bytes under a fixed fourth, so that it is an ordinary float32 too.
 """
 
-import hashlib
 from typing import Any
 
 import numpy as np
 from megengine import Tensor
 
 from mge_syncbn.comm.protocol import DIGEST_BYTES, LABEL_BYTES
+from mge_syncbn.comm.verdicts import digest_of
 from mge_syncbn.ir.interpreter import Array
 
 DIGEST_WORDS, WHOLE_WORDS = 2, 104
@@ -25,7 +25,7 @@ def header_words(ranks: int) -> int:
 
 def make_header(label: bytes, remaining: int, ranks: int, dtype: Any, comp_node: str) -> Tensor:
     """With what is `remaining` of a message, no two of its frames look alike."""
-    digest = hashlib.blake2b(b"%d %b" % (remaining, label), digest_size=3 * DIGEST_WORDS).digest()
+    digest = digest_of(label, remaining)[: 3 * DIGEST_WORDS]
     _labels[digest], count = label, header_words(ranks)
     data = np.frombuffer((digest + label[DIGEST_BYTES:]).ljust(3 * count, b"\0"), np.uint8)
     words = np.insert(data[: 3 * count].reshape(count, 3), 3, _TOP_BYTE, axis=1)

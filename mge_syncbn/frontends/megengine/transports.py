@@ -47,6 +47,9 @@ class _FromPython(OverMpi):
         return Tensor(super().exchange(values_of(message), label, rows), device=message.device)
 
 
+_in_message, _in_gathered = functools.cache(Slices.in_message), functools.cache(Slices.in_gathered)
+
+
 class _Portable(_FromPython):
     """Float32 sums would lose too much on the way, so where others add, ranks reduce slices."""
 
@@ -60,10 +63,10 @@ class _Portable(_FromPython):
         label = make_label("", label)
         slices = Slices(reduction, channels, self.size, -(-channels // self.size), words=1)
         here = message.device.logical_name
-        rows = self.group.all_to_all(values_of(message)[slices.in_message(0)], label)
+        rows = self.group.all_to_all(values_of(message)[_in_message(slices, 0)], label)
         own = values_of(slices.totals(Tensor(rows.ravel(), device=here), self, here))
         gathered = self.group.all_gather(own, label)
-        return Tensor(gathered[slices.in_gathered(own.size)], device=here)
+        return Tensor(gathered[_in_gathered(slices, own.size)], device=here)
 
 
 class _InQueue(OverMpi):

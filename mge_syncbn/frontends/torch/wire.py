@@ -8,7 +8,6 @@ header and any others to NaN, so the largest word of the sum is the verdict.
 """
 
 import functools
-import hashlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,7 +16,7 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
-from mge_syncbn.comm.verdicts import LateVerdicts, disagreement
+from mge_syncbn.comm.verdicts import LateVerdicts, digest_of, disagreement
 
 DIGEST_BITS = 61
 FIRST_ROOM = 1 << 10  # float64 values
@@ -26,7 +25,7 @@ HEADER = 3 + DIGEST_BITS  # the count of ranks that bring a message, its length,
 
 @functools.cache
 def _header(label: bytes, length: int, device: torch.device) -> Tensor:
-    digest = int.from_bytes(hashlib.blake2b(b"%d %b" % (length, label)).digest(), "little")
+    digest = int.from_bytes(digest_of(label, length), "little")
     spelled = [math.inf if digest >> k & 1 else -math.inf for k in range(DIGEST_BITS)]
     return torch.tensor([1, length, math.inf, *spelled], dtype=torch.float64, device=device)
 

@@ -16,8 +16,13 @@ from mge_syncbn.comm.verdicts import VERDICTS_AT_ONCE
 from mge_syncbn.frontends.megengine import headers
 from mge_syncbn.frontends.megengine.headers import header_words, label_in, make_header
 from mge_syncbn.frontends.megengine.wire import room_in, wire_for
+from mge_syncbn.ir.extents import Extent
+from mge_syncbn.ir.graph import Graph, Store
+from mge_syncbn.ir.nodes import load, make
+from mge_syncbn.ir.types import Buffer, DType, Place, Span
 from mge_syncbn.module import InPlaceABNSync, SyncBatchNorm
 from mge_syncbn.ops import AllReduce
+from mge_syncbn.passes.partition import gathered_from
 from tests.frontends.megengine.steps import batch, randomized
 from tests.frontends.megengine.test_ranks import BACKENDS, check_shards
 from tests.hosts import on_another_host
@@ -131,6 +136,19 @@ def deviation(inputs, f, c):
     return (f(AllReduce(), f("abs", f("-", own, mean))),), (False,)
 
 
+def check_sums(group, members):
+    """Float64 keeps its bits on the way, and is added in rank order."""
+    total = Buffer("total", DType.FLOAT64, Extent.CHANNEL, pack=Span(values=1))
+    gathered = gathered_from(total)
+    value = make("sum_ranks", load(Place(gathered), Extent.CHANNEL))
+    adding, wire = Graph("Add", (gathered,), (Store(Place(total), value),)), wire_for(group, "xpux")
+    one_round = group.size * room_in(group.size) // 2
+    for length in (2 * one_round + 1, one_round, 1):
+        rows = [np.random.default_rng([k, length]).normal(size=length) * 10.0**k for k in members]
+        found = wire.reduce(Tensor(rows[group.rank].view("int32")), LABEL, adding, length)
+        assert found.numpy().tobytes() == sum(rows).tobytes()
+
+
 def check_sliced_layers(backend, group, members):
     """Returns the bits that all members must share."""
 
@@ -153,11 +171,18 @@ def check_traced(backend):
     x, eager = Tensor(batch((4, 3, 2), get_rank(), 1e4)[0]), SyncBatchNorm(3, backend=backend)
     run = jit.trace(lambda x: eager(x))
     for _ in range(2):
-        np.testing.assert_allclose(run(x).numpy(), eager(x).numpy(), atol=1e-5)
+        if backend == "portable":  # a trace's optimiser fuses its ops in another way
+            np.testing.assert_allclose(run(x).numpy(), eager(x).numpy(), atol=1e-5)
+        else:
+            np.testing.assert_equal(run(x).numpy(), eager(x).numpy())
 
 
 def six_ranks():
     rank, world, statistics = get_rank(), [*range(RANKS)], []
+    with stand_in_group():
+        check_sums(WORLD, world)
+        if rank:
+            check_sums(new_group(world[:0:-1]), world[:0:-1])
     for backend in BACKENDS:
         with stand_in_group():
             with counting(functional, "apply", lambda _, result: result[0].size) as words:
@@ -187,4 +212,6 @@ def test_past_a_few_ranks_each_receives_two_frames():
     for statistics, errors in (results := on_ranks(RANKS, six_ranks)):
         assert statistics == results[0][0]
         for error, word in zip(errors, ("layer right", "portable", "3000 channels"), strict=True):
-            assert word in error and "rank 4 is in" in error and "layer left" in error
+            assert word in error and "layer left" in error
+            assert "rank 4 is in the forward pass of layer" in error
+        assert "rank 4 is in the forward pass of layer right" in errors[0]

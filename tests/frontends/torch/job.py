@@ -19,6 +19,8 @@ from torch import distributed as dist
 
 from tests.ranks import HANG_SECONDS, ROOT
 
+RANK_VARIABLES = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+
 
 def run_checks(ranks, checks, folder):
     """Call each of one module's `checks` on every rank, and return their tracebacks by name.
@@ -27,7 +29,7 @@ def run_checks(ranks, checks, folder):
     programs, with hash seeds and addresses of their own. The others are their forks.
     """
     names = [check.__name__ for check in checks]
-    env = os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    env = os.environ | RANK_VARIABLES
     command = [sys.executable, "-m", __name__, str(folder), checks[0].__module__, str(ranks)]
     processes = [
         subprocess.Popen([*command, first, *names], env=env, start_new_session=True)

@@ -14,11 +14,11 @@ import torch
 from torch import distributed as dist
 
 from mge_syncbn.torch import SyncBatchNorm
-from tests.frontends.torch.job import jobs_of
+from tests.frontends.torch.job import RANK_VARIABLES, jobs_of
 from tests.frontends.torch.steps import random
 from tests.frontends.torch.test_exchange import assert_refused
 from tests.frontends.torch.test_ranks import check_shards
-from tests.ranks import HANG_SECONDS, ROOT
+from tests.ranks import HANG_SECONDS
 
 
 def check_an_absent_rank_is_named(rank):
@@ -106,7 +106,7 @@ def run_jobs():
 
 def test_a_dead_rank_is_named_and_the_stores_host_may_leave():
     command = [sys.executable, "-c", f"from {__spec__.name} import run_jobs; run_jobs()"]
-    env = os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    env = os.environ | RANK_VARIABLES
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=HANG_SECONDS)
     causes = [line.rpartition("first exchange, but ")[2] for line in done.stdout.splitlines()]
     deaths = [f"rank {rank} died or left the group" for rank in (1, 0)]
