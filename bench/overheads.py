@@ -122,7 +122,7 @@ def _over_gloo(settings: Settings) -> list[Row]:
     alone, _ = distributed.new_subgroups(1)
     library = distributed.new_group()
     with mock.patch.object(transports, "open_mailbox", return_value=None):  # as on several hosts
-        assert not transports.transport_for(library, device("cpu")).address
+        assert not transports.transport_for(library, device("cpu")).has_mailbox
     groups = {SHARED: None, "gloo": library, "alone": alone}
     return _exchange_rows(settings, {name: {"process_group": g} for name, g in groups.items()})
 

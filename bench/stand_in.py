@@ -16,8 +16,7 @@ from mge_syncbn.codegen import jit
 from mge_syncbn.codegen.abi import ENTRY
 from mge_syncbn.codegen.builder import I32, Code
 from mge_syncbn.codegen.gpu.entry import DriverCalls, Function
-from mge_syncbn.frontends.torch import launch, transports
-from mge_syncbn.frontends.torch.wire import Wire
+from mge_syncbn.frontends.torch import launch, transports, wire
 from mge_syncbn.runtime.kernel import Device
 
 STREAM = 1 << 40
@@ -55,7 +54,7 @@ def with_an_absent_rank() -> Iterator[None]:
 def as_on_a_card(device: Device) -> Iterator[None]:
     """Kernels go to `device` with a stream, and messages over a wire that waits for no verdict."""
     event = SimpleNamespace(synchronize=lambda: None)
-    stream = SimpleNamespace(cuda_stream=STREAM, record_event=lambda: event)
+    stream = SimpleNamespace(record_event=lambda: event)
 
     @functools.cache
     def bind(*arguments: Any) -> Any:
@@ -63,14 +62,18 @@ def as_on_a_card(device: Device) -> Iterator[None]:
         bound._gpu = "a card"
         return bound
 
-    def wire(place: torch.device) -> Wire:
-        made = Wire(place)
-        made.waits_for_verdicts = False
-        return made
+    def handle(place: Any) -> int:
+        return STREAM
+
+    class GpuWire(wire.Wire):
+        def __init__(self, *arguments: Any) -> None:
+            super().__init__(*arguments)
+            self.is_on_gpu = True
 
     with (
-        mock.patch.multiple(launch, _bound=bind, _device=lambda *_: device),
-        mock.patch.multiple(transports, Wire=wire, open_mailbox=lambda *_: None),
+        mock.patch.multiple(launch, _bound=bind, _device=lambda *_: device, current_stream=handle),
+        mock.patch.object(wire, "current_stream", handle),
+        mock.patch.multiple(transports, Wire=GpuWire, open_mailbox=lambda *_: None),
         mock.patch.multiple(
             torch.cuda, current_stream=lambda *_: stream, is_current_stream_capturing=lambda: False
         ),

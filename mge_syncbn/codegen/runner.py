@@ -33,8 +33,8 @@ def table(steps: Iterable[Step], room: Span) -> int:
     return resident((room.values, room.scalars, *words, 0))
 
 
-def exchange_step(message: Span) -> Step:
-    return Step(_exchange(), resident((message.values, message.scalars)), (MESSAGE, GATHERED))
+def exchange_step(message: Span, buffers: tuple[int, int]) -> Step:
+    return Step(_exchange(), resident((message.values, message.scalars)), buffers)
 
 
 def _bytes_of(span: Pointer, arguments: Pointer) -> Value:

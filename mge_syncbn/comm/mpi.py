@@ -107,7 +107,7 @@ class MpiGroup:
 
 
 class OverMpi:
-    """A group's `Transport` for NumPy arrays: a mailbox if its ranks share a host, or else MPI."""
+    """A group's `Courier` for NumPy arrays: a mailbox if its ranks share a host, or else MPI."""
 
     def __init__(self, group: MpiGroup) -> None:
         job, _ = current_job(), group.rank  # Refuses a rank that is not in the group.

@@ -37,7 +37,7 @@ class Word(IntEnum):
     SIZE = 2
     TIMEOUT_MICROSECONDS = 3
     MAIN_THREAD = 4  # the one that handles Python's signals
-    ON_LONG_WAIT = 5  # a Python function, or zero
+    CALLBACK = 5  # a Python function that a long wait calls, or that is the exchange; or zero
     INTERRUPTION = 6  # the type, value and traceback of what that or a signal handler raised
     REPORT = 9  # text that says why an exchange failed
     EXTRA = REPORT + REPORT_BYTES // 8  # four words, which each kind of exchange uses in its way
@@ -66,8 +66,10 @@ class State:
     def follow_timeout(self, seconds: Callable[[], float]) -> None:
         """Ask for the timeout only during a long wait. Any thread that waits must be Python's."""
         state = weakref.proxy(self)
-        self._refresh = lambda: state.set_timeout(seconds())
-        self.words[Word.ON_LONG_WAIT] = id(self._refresh)
+        self.set_callback(lambda: state.set_timeout(seconds()))
+
+    def set_callback(self, function: Callable[[], object]) -> None:
+        self._callback, self.words[Word.CALLBACK] = function, id(function)
 
     def error(self) -> BaseException:
         raised = self.words[Word.INTERRUPTION : Word.REPORT]
@@ -136,16 +138,16 @@ class Emitter:
     def _check_patience(self, peer: Value, waited: Value) -> None:
         code, state = self.code, self.state
         is_main = code.call("pthread_self", I64).equals(state[Word.MAIN_THREAD])
-        with code.when(is_main | state[Word.ON_LONG_WAIT].differs(0)):
-            self.fail_if(self._visit_python(), peer, "a signal interrupted its wait for rank %ld")
+        with code.when(is_main | state[Word.CALLBACK].differs(0)):
+            self.fail_if(self.visit_python(), peer, "a signal interrupted its wait for rank %ld")
         limit = state[Word.TIMEOUT_MICROSECONDS]
         late = f"rank %ld did not come within %g s ({self.timeout_name})"
         self.fail_if(waited > limit, peer, late, limit.to(F64) / 1e6)
 
-    def _visit_python(self) -> Value:
-        """Run its signal handlers and `ON_LONG_WAIT`, and say whether one of them raised."""
+    def visit_python(self) -> Value:
+        """Run its signal handlers and `CALLBACK`, and say whether one of them raised."""
         code, python = self.code, functools.partial(self.call_in, ctypes.pythonapi)
-        gil, function = python("PyGILState_Ensure"), self.state[Word.ON_LONG_WAIT]
+        gil, function = python("PyGILState_Ensure"), self.state[Word.CALLBACK]
         with code.when(python("PyErr_CheckSignals").equals(0) & function.differs(0)):
             python("Py_DecRef", python("PyObject_CallNoArgs", function, result=I64))
         python("PyErr_Fetch", *(self.state + (Word.INTERRUPTION + k) for k in range(3)))
@@ -173,3 +175,12 @@ class Emitter:
 
     def give_up(self, report: Pointer) -> None:
         self.code.ret(self.int32(Status.EXCHANGE_FAILED))
+
+
+@functools.cache
+def exchange_in_python() -> int:
+    """A `NativeExchange` that leaves it all to `CALLBACK`. ctypes would swallow a Ctrl-C."""
+    emitter = Emitter()
+    with emitter.code.when(emitter.visit_python()):
+        emitter.code.ret(emitter.int32(Status.EXCHANGE_FAILED))
+    return emitter.load()

@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from enum import IntEnum, auto
 from typing import Any, Protocol, TypeVar
@@ -34,10 +35,11 @@ class Delivery(IntEnum):
 
     ROWS = auto()  # every rank's message
     SUM = auto()  # one row, the sum of the float64 messages; or all rows, if a program needs them
+    HEADED_SUM = auto()  # the same, and kernels compare the labels: see passes/headers.py
     TOTALS = auto()  # what an exchange's reduction makes of the rows
 
 
-class Transport(Protocol[Message]):
+class Transport(Protocol):
     """This rank's way to the rest of its group.
 
     An all-reduce is an exchange whose rows the next kernel adds in rank order. That gives every
@@ -61,14 +63,24 @@ class Transport(Protocol[Message]):
     def error(self) -> BaseException:
         """Why a native exchange failed."""
 
+
+class Lender(Transport, Protocol):
+    """A native transport whose delivery is `HEADED_SUM`. It adds in memory of its own."""
+
+    def lend(
+        self, label: bytes, lengths: Sequence[int], rows: int
+    ) -> tuple[Sequence[Any], Sequence[float]]:
+        """The `lent` buffers and the further numbers of a call whose messages have `lengths`."""
+
+
+class Courier(Transport, Protocol[Message]):
+    """A transport that Python can hand a message. Programs do so where `address` is zero."""
+
     def exchange(self, message: Message, label: bytes, rows: int) -> Message:
-        """Every rank's 1-D `message`, joined, or their sum if `rows` is 1.
-
-        Programs call this where `address` is zero.
-        """
+        """Every rank's 1-D `message`, joined, or their sum if `rows` is 1."""
 
 
-class Reducer(Transport[Message], Protocol[Message]):
+class Reducer(Courier[Message], Protocol[Message]):
     """A transport whose delivery is `TOTALS`."""
 
     def reduce(self, message: Message, label: bytes, reduction: Graph, channels: int) -> Message:

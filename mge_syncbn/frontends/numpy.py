@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mge_syncbn.comm import mpi
-from mge_syncbn.comm.protocol import Transport
+from mge_syncbn.comm.protocol import Courier
 from mge_syncbn.dsl.record import Record
 from mge_syncbn.frontends.subgraphs import communicates, is_number, numbers_among, specialise
 from mge_syncbn.ir.extents import Extent, Layout
@@ -30,7 +30,7 @@ class ArrayCall:
     shape: tuple[int, ...]
     layout: Layout
     numbers: Sequence[float] = ()
-    transport: Transport[Array] | None = None
+    transport: Courier[Array] | None = None
     device: Device | None = field(default_factory=default_cpu)
     groups: int = 1
 

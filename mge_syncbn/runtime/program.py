@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from mge_syncbn.codegen import runner
 from mge_syncbn.codegen.abi import Entry, Status, pack_settings, pack_shape, resident
-from mge_syncbn.comm.protocol import Delivery, Reducer, Transport, make_label
+from mge_syncbn.comm.protocol import Courier, Delivery, Lender, Reducer, Transport, make_label
 from mge_syncbn.ir.extents import Layout
 from mge_syncbn.ir.graph import Graph
 from mge_syncbn.ir.types import Buffer, Span
 from mge_syncbn.passes.fuse import fuse
+from mge_syncbn.passes.headers import with_headers
 from mge_syncbn.passes.messages import with_additive_messages, with_totals_delivered
 from mge_syncbn.passes.partition import Exchange, Step
 from mge_syncbn.runtime.kernel import Device, Kernel
@@ -33,7 +34,7 @@ class Call(NamedTuple):
 
     shape: Sequence[int]  # of the full-size values
     numbers: Sequence[float] = ()
-    transport: Transport[Any] | None = None  # None without other ranks
+    transport: Transport | None = None  # None without other ranks
     caller: str = ""  # tells this layer from others that run the same operation
     groups: int = 1  # of channels, as in group norm
 
@@ -59,7 +60,11 @@ class Leg:
     reduction: Graph | None  # of that exchange
 
 
-_REWRITES = {Delivery.SUM: with_additive_messages, Delivery.TOTALS: with_totals_delivered}
+_REWRITES = {
+    Delivery.SUM: with_additive_messages,
+    Delivery.HEADED_SUM: with_additive_messages,
+    Delivery.TOTALS: with_totals_delivered,
+}
 
 Launch = Callable[["Program", Leg, list[Any], Call], Sequence[Any]]
 
@@ -90,8 +95,13 @@ class Program:
         self._has_one_row = rewritten is not None
         self._runner = Entry(runner.runner() if device else 0)
         self.legs: list[Leg] = []
-        buffers, steps = operation.operands, []
-        for step in rewritten or operation.steps:
+        planned: Sequence[Step] = rewritten or operation.steps
+        self._lent: list[tuple[Buffer, Buffer]] = []
+        if meanings and delivery is Delivery.HEADED_SUM:
+            planned, self._own_numbers, self._lent = with_headers(planned)
+        self._messages = [step.message.span for step in planned if isinstance(step, Exchange)]
+        buffers, steps = (*operation.operands, *(first for first, _ in self._lent)), []
+        for step in planned:
             if isinstance(step, Graph) or self._is_native:
                 steps.append(step)
             else:
@@ -112,6 +122,7 @@ class Program:
         exchanges = [step for step in steps if isinstance(step, Exchange)]
         inner = {step.message: runner.MESSAGE for step in exchanges}
         inner |= {step.gathered: runner.GATHERED for step in exchanges}
+        inner |= {buffer: reads.index(pair[0]) for pair in self._lent for buffer in pair}
         kernels = {segment: self._kernels(segment) for segment in segments}
         made = [buffer for segment in segments for buffer in segment.outputs]
         for graph, kernel in itertools.chain(*kernels.values()):
@@ -121,13 +132,14 @@ class Program:
 
         def native(step: Step) -> Iterator[runner.Step]:
             if isinstance(step, Exchange):
-                yield runner.exchange_step(step.message.span)
+                buffers = index[step.message], index[step.gathered]
+                yield runner.exchange_step(step.message.span, buffers)
                 return
             for graph, (address, context, workspace) in kernels[step]:
                 own = graph.inputs + graph.outputs + workspace
                 yield runner.Step(address, context, tuple(map(index.__getitem__, own)))
 
-        room = sum((step.message.span for step in exchanges), Span())
+        room = sum((s.message.span for s in exchanges if index[s.message] < 0), Span())
         table = runner.table(itertools.chain(*map(native, steps)), room) if self.device else 0
         slots = tuple(map({buffer: k for k, buffer in enumerate(self.operation.slots)}.get, writes))
         ending = (index[last.message], last.reduction) if last else (None, None)
@@ -138,18 +150,29 @@ class Program:
         buffers, transport = [*operands], call.transport
         for leg in self.legs:
             if transport and self._is_native:
-                with transport.turn(self.label(call)):
+                with transport.turn(label := self.label(call)):
+                    if self._lent:
+                        call = self._borrow(cast(Lender, transport), label, call, buffers)
                     buffers += launch(self, leg, buffers, call)
             else:
                 buffers += launch(self, leg, buffers, call)
-            if transport and leg.message is not None:
-                buffers.append(self._exchange(transport, buffers[leg.message], leg, call))
+            if leg.message is not None:
+                buffers.append(self._exchange(buffers[leg.message], leg, call))
         return self._pick_slots(buffers)
 
-    def _exchange(self, transport: Transport[Any], message: Any, leg: Leg, call: Call) -> Any:
+    def _borrow(self, lender: Lender, label: bytes, call: Call, buffers: list[Any]) -> Call:
+        """Add the lender's buffers to `buffers`, and its numbers to the call's."""
+        shape, numbers, _, caller, groups = call
+        lengths = [span.count(shape[1]) for span in self._messages]
+        lent, further = lender.lend(label, lengths, self.rows(call))
+        buffers += lent
+        return Call(shape, (*numbers[: self._own_numbers], *further), lender, caller, groups)
+
+    def _exchange(self, message: Any, leg: Leg, call: Call) -> Any:
         if leg.reduction is None:
-            return transport.exchange(message, self.label(call), self.rows(call))
-        reducer = cast(Reducer[Any], transport)
+            courier = cast(Courier[Any], call.transport)
+            return courier.exchange(message, self.label(call), self.rows(call))
+        reducer = cast(Reducer[Any], call.transport)
         return reducer.reduce(message, self.label(call), leg.reduction, call.shape[1])
 
     def start(self, leg: Leg, addresses: Sequence[int], call: Call, stream: int = 0) -> None:

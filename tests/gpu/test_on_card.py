@@ -4,6 +4,7 @@
 """
 
 import copy
+import gc
 import os
 import subprocess
 import sys
@@ -24,6 +25,7 @@ from torch import distributed as dist
 from torch import nn
 
 from mge_syncbn import torch as fused
+from mge_syncbn.comm.verdicts import VERDICTS_AT_ONCE
 from mge_syncbn.torch import InPlaceABN, SyncBatchNorm, convert_sync_batchnorm, sync_batch_norm
 
 IS_REHEARSAL = DEVICE == "cpu"
@@ -236,13 +238,8 @@ def test_more_than_two_to_the_31_elements(layout):
         assert_close(found, expected, "float16")
 
 
-def run_rank(rank, backend, rendezvous):
+def check_uneven_shards(rank):
     """Three steps, in which the first rank has few, half and none of the samples."""
-    torch.cuda.set_device(rank % max(torch.cuda.device_count(), 1))
-    store = dist.FileStore(rendezvous, 2)
-    dist.init_process_group(
-        backend, store=store, rank=rank, world_size=2, timeout=timedelta(seconds=60)
-    )
     ours, exact = layers(SPLIT[1])
     for cut in (3, 8, 0):
         x, dy = inputs(SPLIT, seed=cut)
@@ -254,6 +251,44 @@ def run_rank(rank, backend, rendezvous):
         assert_close([dweight, dbias, *buffers], expected[2:])
         if len(y):
             assert_close([y, dx], [tensor[own] for tensor in expected[:2]])
+
+
+def check_a_disagreement(rank):
+    (x, _), (common, _) = inputs((2, 3, 4, 4)), layers(3)
+    width = [3, 600][rank]  # one rank also asks for more room
+    odd, fresh = layers(width)
+    assert odd(inputs((2, width, 4, 4))[0]).isnan().all()
+    assert_close([odd.running_var], [fresh.running_var])
+    with pytest.raises(RuntimeError, match=r"3 channels.* 600 channels|600 channels.* 3 channels"):
+        for _ in range(2 * VERDICTS_AT_ONCE):
+            assert common(x).isfinite().all()
+
+
+def check_graphs(rank):
+    """One rank replays a captured graph, and then those of torch.compile. The other is eager."""
+    (x, dy), (ours, _) = inputs(SPLIT, seed=rank), layers(SPLIT[1], track_running_stats=False)
+    expected, graph = step(ours, x, dy), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = step(ours, x, dy)
+    for _ in range(3):
+        assert_equal(step(ours, x, dy) if rank else graph.replay() or captured, expected)
+    run = ours if rank else torch.compile(ours, fullgraph=True, mode="reduce-overhead")
+    for _ in range(4):
+        assert_equal(step(run, x, dy), expected)
+
+
+def run_rank(rank, backend, rendezvous):
+    torch.cuda.set_device(rank % max(torch.cuda.device_count(), 1))
+    store = dist.FileStore(rendezvous, 2)
+    dist.init_process_group(
+        backend, store=store, rank=rank, world_size=2, timeout=timedelta(seconds=60)
+    )
+    check_uneven_shards(rank)
+    check_a_disagreement(rank)
+    if backend == "nccl":
+        check_graphs(rank)
+        torch.compiler.reset()  # NCCL waits for the graphs that hold its launches to be freed
+        gc.collect()
     dist.destroy_process_group()
 
 

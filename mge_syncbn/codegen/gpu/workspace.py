@@ -30,8 +30,8 @@ class Workspace:
         """Whether a scalar that the channels read, such as a count of batches, may be updated."""
         phases = self.fused.phases
         values = [v for p in phases for v in (*p.sweep.operands, *(s.value for s in p.stores))]
-        read, written = loaded_buffers(values), self.fused.graph.outputs
-        return all(any(b.extent is Extent.SCALAR for b in side) for side in (read, written))
+        sides = loaded_buffers(values), self.fused.graph.outputs
+        return all(any(b.extent is Extent.SCALAR and not b.pack for b in side) for side in sides)
 
     @cached_property
     def buffers(self) -> tuple[Buffer, ...]:

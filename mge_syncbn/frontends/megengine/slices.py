@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from megengine import Tensor
 
-from mge_syncbn.comm.protocol import Transport
+from mge_syncbn.comm.protocol import Courier
 from mge_syncbn.frontends.megengine.placement import place
 from mge_syncbn.frontends.megengine.routes import current_mode, device_for
 from mge_syncbn.frontends.megengine.tensors import constant, describe, filled
@@ -64,7 +64,7 @@ class Slices:
         ]
         return self._words_from(np.hstack(starts))
 
-    def totals(self, rows: Tensor, transport: Transport[Any], comp_node: str) -> Tensor:
+    def totals(self, rows: Tensor, transport: Courier[Any], comp_node: str) -> Tensor:
         """Of one slice, from its `rows` of all ranks."""
         mode, operation = current_mode(), _operation(self.reduction)
         device = device_for(comp_node, "auto" if self.words > 1 else "portable", mode)

@@ -10,7 +10,7 @@ from megengine.core._imperative_rt.core2 import full_sync
 from megengine.jit.tracing import is_tracing
 
 from mge_syncbn.comm.mpi import MpiGroup, OverMpi
-from mge_syncbn.comm.protocol import Delivery, Transport, make_label
+from mge_syncbn.comm.protocol import Courier, Delivery, make_label
 from mge_syncbn.frontends.megengine.groups import AnyGroup, require_values, resolve_group
 from mge_syncbn.frontends.megengine.slices import Slices
 from mge_syncbn.frontends.megengine.tensors import values_of
@@ -20,9 +20,7 @@ from mge_syncbn.runtime.cpu import Cpu
 from mge_syncbn.runtime.kernel import Device
 
 
-def transport_for(
-    group: AnyGroup, comp_node: str, device: Device | None
-) -> Transport[Tensor] | None:
+def transport_for(group: AnyGroup, comp_node: str, device: Device | None) -> Courier[Tensor] | None:
     """None if there is nobody else in `group`. Nothing is sent until the transport is used."""
     resolved = resolve_group(group)
     if resolved is None:

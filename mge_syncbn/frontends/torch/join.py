@@ -106,7 +106,7 @@ class _Layers(Joinable):
 
 def _make_twins(transports: list[OverTorch], everyone: Any, device: torch.device) -> None:
     """A thread's messages need a group of their own, unless they go through a mailbox."""
-    lacking = [each for each in transports if not each.address and each.twin is None]
+    lacking = [each for each in transports if not (each.has_mailbox or each.has_twin)]
     own: dict[tuple[tuple[int, ...], str], OverTorch] = {
         (tuple(dist.get_process_group_ranks(each.group)), each.name): each for each in lacking
     }
@@ -118,7 +118,7 @@ def _make_twins(transports: list[OverTorch], everyone: Any, device: torch.device
     for ranks, name in sorted({key for need in needs for key in need}):
         twin = dist.new_group([*ranks], patience, backend, use_local_synchronization=not is_world)
         if (ranks, name) in own:
-            own[ranks, name].twin = twin
+            own[ranks, name].use_twin(twin)
 
 
 class _Leaving(JoinHook):

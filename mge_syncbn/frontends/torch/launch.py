@@ -15,7 +15,7 @@ from mge_syncbn.frontends.torch.native_op import (
     binding,
     native_op,
 )
-from mge_syncbn.frontends.torch.private import is_in_backward
+from mge_syncbn.frontends.torch.private import current_stream, is_in_backward
 from mge_syncbn.ir.extents import Layout
 from mge_syncbn.runtime.cpu import cpu
 from mge_syncbn.runtime.kernel import Device
@@ -32,10 +32,6 @@ def _device(place: torch.device, threads: int) -> Device:
 
         return cuda(place.index)
     raise Misfit(f"there are kernels for CPUs and NVIDIA GPUs, not for device {place}")
-
-
-def _stream(place: torch.device) -> int:
-    return torch.cuda.current_stream(place).cuda_stream
 
 
 class _Bound:
@@ -62,7 +58,7 @@ class _Bound:
     def launch(self, program: Program, leg: Leg, reads: list[Tensor], call: Call) -> list[Tensor]:
         if self._lacks_shape:
             reads = [*reads, reads[0].new_empty(call.shape)]
-        stream = _stream(self._gpu) if self._gpu else 0
+        stream = current_stream(self._gpu) if self._gpu else 0
         writes, status = self._op(
             reads, call.numbers, self._bindings[leg], stream, *program.words(call)
         )

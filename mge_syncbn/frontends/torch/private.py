@@ -27,6 +27,11 @@ def is_profiling() -> bool:
     return bool(profiler._is_profiler_enabled)
 
 
+def current_stream(device: torch.device) -> int:
+    """Its handle. The public way builds a `Stream`, which takes longer than a launch."""
+    return torch._C._cuda_getCurrentRawStream(device.index)
+
+
 def is_in_backward() -> bool:
     """Checkpointing tells no layer that it is being run again, and autograd tells nobody this."""
     return bool(torch._C._current_graph_task_id() != -1)

@@ -31,7 +31,7 @@ def _timeout(group: weakref.ref[Any], device: torch.device) -> float:
 
 
 class OverTorch:
-    """A group's `Transport` for the tensors of one device. Nothing is sent until it is used."""
+    """A group's `Lender` for the tensors of one device. Nothing is sent until it is used."""
 
     def __init__(self, group: Any, device: torch.device) -> None:
         # A strong reference would keep a destroyed group's threads and sockets.
@@ -39,10 +39,8 @@ class OverTorch:
         self.size: int = group.size()
         self.name: str = group.group_name
         self._lock = threading.RLock()
-        self._address: int | None = None
-        self._mailbox: Mailbox | None = None
-        # A group of the same ranks, so that exchanges need keep no order with other collectives.
-        self.twin: Any = None
+        self._opened: Mailbox | Wire | None = None
+        self.has_twin = False
 
     @property
     def group(self) -> Any:
@@ -68,36 +66,48 @@ class OverTorch:
         return mailbox
 
     @property
-    def address(self) -> int:
-        if self._address is None:
+    def _way(self) -> Mailbox | Wire:
+        if self._opened is None:
             with self._lock:
-                if self._address is None:
-                    self._mailbox, self._wire = self._open_mailbox(), Wire(self._device)
-                    self._address = self._mailbox.address if self._mailbox else 0
-        return self._address
+                group = functools.partial(_alive, self._group)
+                self._opened = self._opened or self._open_mailbox() or Wire(group, self._device)
+        return self._opened
+
+    @property
+    def address(self) -> int:
+        return self._way.address
 
     @property
     def delivery(self) -> Delivery:
-        return Delivery.ROWS if self.address else Delivery.SUM
+        return Delivery.ROWS if self.has_mailbox else Delivery.HEADED_SUM
+
+    @property
+    def has_mailbox(self) -> bool:
+        return isinstance(self._way, Mailbox)
+
+    def use_twin(self, twin: Any) -> None:
+        """Send through a group of the same ranks, which keeps no order with other collectives."""
+        assert isinstance(self._way, Wire)
+        self._way.group, self.has_twin = functools.partial(_alive, weakref.ref(twin)), True
 
     def turn(self, label: bytes) -> AbstractContextManager[Any]:
         return self._lock
 
     def error(self) -> BaseException:
-        assert self._mailbox is not None
-        return self._mailbox.error()
+        return self._way.error()
 
-    def exchange(self, message: Tensor, label: bytes, rows: int) -> Tensor:
-        with self._lock:
-            return self._wire.exchange(self.twin or self.group, message, label, rows)
+    def lend(
+        self, label: bytes, lengths: Sequence[int], rows: int
+    ) -> tuple[Sequence[Tensor], Sequence[float]]:
+        assert isinstance(self._way, Wire)
+        return self._way.lend(label, lengths, rows)
 
     def stand_in(self) -> None:
         """Bring nothing to every exchange, until all ranks do."""
         is_needed = True
         while is_needed:
-            with self.turn(b""):
-                mailbox = self._mailbox
-                is_needed = mailbox.stand_in() if mailbox else self._wire.stand_in(self.twin)
+            with self._lock:
+                is_needed = self._way.stand_in()
 
 
 _transports: weakref.WeakKeyDictionary[Any, dict[torch.device, OverTorch]]

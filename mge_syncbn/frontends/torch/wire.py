@@ -1,46 +1,55 @@
-"""Labelled messages as one float64 all-reduce of torch.distributed, whatever its back end.
+"""Exchanges as one float64 all-reduce of torch.distributed each, whatever its back end.
 
-A back end aborts or hangs when ranks bring different lengths. So every all-reduce has the length of
-the longest message so far, on which all ranks agree, and a longer message first announces itself.
+Kernels write their header and message into the wire's memory, and read the sums from there. Between
+them the runner calls back for the all-reduce, so a direction is one op here too.
 
-A message's header spells a digest of its label with +inf and -inf. Equal headers add up to the same
-header and any others to NaN, so the largest word of the sum is the verdict.
+A back end aborts or hangs when ranks bring different lengths. So every all-reduce has *room* for
+the longest message so far, on which all ranks agree, and a longer message first asks for more.
 """
 
-import functools
-import math
-from collections.abc import Callable, Sequence
+import struct
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch import distributed as dist
 
-from mge_syncbn.comm.verdicts import LateVerdicts, digest_of, disagreement
+from mge_syncbn.comm.native import State, exchange_in_python
+from mge_syncbn.comm.verdicts import LateVerdicts, disagreement
+from mge_syncbn.frontends.torch.private import current_stream
+from mge_syncbn.passes.headers import DIGEST_WORDS, Header, varies
 
-DIGEST_BITS = 61
 FIRST_ROOM = 1 << 10  # float64 values
-HEADER = 3 + DIGEST_BITS  # the count of ranks that bring a message, its length, +inf, the digest
 
 
-@functools.cache
-def _header(label: bytes, length: int, device: torch.device) -> Tensor:
-    digest = int.from_bytes(digest_of(label, length), "little")
-    spelled = [math.inf if digest >> k & 1 else -math.inf for k in range(DIGEST_BITS)]
-    return torch.tensor([1, length, math.inf, *spelled], dtype=torch.float64, device=device)
+class _Memory:
+    """For the calls of one stream. A *frame* is a header and the room after it."""
+
+    def __init__(self, frames: int, room: int, device: torch.device) -> None:
+        zeros = torch.zeros(1 + frames * (Header.END + room), dtype=torch.float64, device=device)
+        self.room, self.fault, self.frames = room, zeros[:1], zeros[1:].chunk(frames)
+        parts = (part for frame in self.frames for part in frame.split([Header.END, room]))
+        self.lent = (self.fault, *parts)
 
 
-def _disagreement(group: Any, label: bytes | None) -> RuntimeError:
-    """Every rank comes to the same verdict, so they can all meet to compare their labels."""
-    labels: list[Any] = [None] * group.size()
-    dist.all_gather_object(labels, label, group)
-    ranks = dist.get_process_group_ranks(group)
-    return disagreement(dict(zip(ranks, labels, strict=True)), dist.get_rank())
+def _lasting_memory(frames: int, room: int, device: torch.device) -> _Memory:
+    """From another thread, since the CUDA graphs of torch.compile claim all that this one gets."""
+    module = torch.get_device_module(device)
+
+    def allocate(stream: Any) -> _Memory:
+        with module.stream(stream):
+            return _Memory(frames, room, device)
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(allocate, module.current_stream(device)).result()
 
 
-def _fetch(verdicts: Sequence[Tensor]) -> Callable[[], list[float]]:
-    copies = torch.cat([*verdicts]).to("cpu", non_blocking=True)
-    arrival = torch.cuda.current_stream(verdicts[0].device).record_event()
+def _fetch(faults: Sequence[Tensor]) -> Callable[[], list[float]]:
+    copies = torch.cat([*faults]).to("cpu", non_blocking=True)
+    arrival = torch.cuda.current_stream(faults[0].device).record_event()
 
     def read() -> list[float]:
         arrival.synchronize()
@@ -49,52 +58,102 @@ def _fetch(verdicts: Sequence[Tensor]) -> Callable[[], list[float]]:
     return read
 
 
-class Wire:
-    def __init__(self, device: torch.device) -> None:
-        self._device, self.waits_for_verdicts = device, device.type == "cpu"
-        self._make_room(FIRST_ROOM)
-        self._verdicts: LateVerdicts[bytes] = LateVerdicts()
+class Wire(State):
+    """`group` gives the process group, which the wire must not keep alive."""
 
-    def exchange(self, group: Any, message: Tensor, label: bytes, rows: int) -> Tensor:
+    def __init__(self, group: Callable[[], Any], device: torch.device) -> None:
+        super().__init__(exchange_in_python(), 0, ())
+        wire = weakref.proxy(self)
+        self.set_callback(lambda: wire._exchange())
+        self.group, self._device, self.is_on_gpu = group, device, device.type != "cpu"
+        self._room = FIRST_ROOM
+        # A label's ticket is its place here, counted from 1. A rank that stands in has no label.
+        self._numbers: dict[bytes | None, tuple[float, ...]] = {None: (1,)}
+        self._forget_faults()
+
+    def _forget_faults(self) -> None:
+        self._memories: dict[tuple[int, int], _Memory] = {}
+        self._verdicts: LateVerdicts[None] = LateVerdicts()
+        self._fault = _lasting_memory(1, 0, self._device).fault  # of the latest exchange
+
+    def lend(
+        self, label: bytes, lengths: Sequence[int], rows: int
+    ) -> tuple[Sequence[Tensor], Sequence[float]]:
+        memory = self._memory(len(lengths), max(self._room, rows * max(lengths)))
+        self._call = label, memory, rows
+        self._messages: Iterator[tuple[Tensor, int]] = zip(memory.frames, lengths, strict=True)
+        if label not in self._numbers:
+            digest = struct.unpack_from(f"{DIGEST_WORDS}H", label)
+            self._numbers[label] = (*map(float, (len(self._numbers) + 1, *digest)),)
+        return memory.lent, self._numbers[label]
+
+    def _memory(self, frames: int, room: int) -> _Memory:
+        if self._is_capturing():  # a graph may be replayed on any stream
+            return _Memory(frames, room, self._device)
+        key = frames, current_stream(self._device) if self.is_on_gpu else 0
+        memory = self._memories.get(key)
+        if memory is None or memory.room != room:
+            memory = self._memories[key] = _lasting_memory(frames, room, self._device)
+        return memory
+
+    def _is_capturing(self) -> bool:
+        return self.is_on_gpu and bool(torch.cuda.is_current_stream_capturing())
+
+    def _exchange(self) -> None:
+        (label, memory, rows), (frame, length) = self._call, next(self._messages)
         if rows > 1:  # adding zeros is exact, so this gathers
-            width, rank = message.numel(), group.rank()
-            message = torch.constant_pad_nd(message, (rank * width, (rows - 1 - rank) * width))
-        length = message.numel()
-        header = _header(label, length, self._device)
-        if length > self._room:
-            self._judge(group, label, self._add(group, header, self._zeros(self._room))[0])
-            self._make_room(length)
-        headers, total = self._add(group, header, message, self._zeros(self._room - length))[:2]
-        if self.waits_for_verdicts:
-            self._judge(group, label, headers)
-            return total
-        verdict = headers.amax(0, True)
-        if not torch.cuda.is_current_stream_capturing():
-            for earlier, found in self._verdicts.add(label, verdict, _fetch):
-                if math.isnan(found):
-                    raise _disagreement(group, earlier)
-        # +inf leaves the sum as it is. A mixed sum becomes NaN, which no running statistic takes.
-        return total.minimum(verdict)
+            room, start = frame[Header.END :], self.group().rank() * length
+            room.copy_(torch.constant_pad_nd(room[:length], (start, len(room) - start - length)))
+        if memory.room == self._room or self._ask_for_room(memory, frame, label):
+            self._add(frame, memory.fault)
+            if not self.is_on_gpu:
+                self._agreed_header(frame, label)
 
-    def stand_in(self, group: Any) -> bool:
+    def _ask_for_room(self, memory: _Memory, frame: Tensor, label: bytes) -> bool:
+        """False if the ranks disagree, which the next kernel then finds in its header."""
+        request = frame[: Header.END + self._room].clone()
+        request[Header.REQUEST] = memory.room
+        self._add(request, memory.fault)
+        if self._agreed_header(request, label):
+            self._room = memory.room
+        else:
+            frame[: Header.END] = request[: Header.END]
+        return self._room == memory.room
+
+    def stand_in(self) -> bool:
         """Add zeros to whatever the others bring, and say whether any brought something."""
-        headers, _ = self._add(group, self._zeros(HEADER), self._zeros(self._room))
-        self._judge(group, None, headers)
-        count, lengths = map(int, headers[:2].tolist())
-        if lengths > count * self._room:
-            self._make_room(lengths // count)
-        return count > 0
+        memory = _Memory(1, self._room, self._device)
+        self._add(memory.frames[0], memory.fault)
+        header = self._agreed_header(memory.frames[0], None)
+        if header is None:
+            memory.fault.fill_(*self._numbers[None])
+        elif header[Header.REQUEST]:
+            self._room = int(header[Header.REQUEST] / header[Header.RANKS])
+        return header is None or header[Header.RANKS] > 0
 
-    def _make_room(self, room: int) -> None:
-        zeros = torch.zeros(room, dtype=torch.float64, device=self._device)
-        self._room, self._zeros = room, functools.cache(lambda length: zeros[:length])
+    def _add(self, frame: Tensor, fault: Tensor) -> None:
+        """`fault` will hold this exchange's verdict by the time of the next."""
+        if self.is_on_gpu and not self._is_capturing():
+            for _, ticket in self._verdicts.add(None, self._fault, _fetch):
+                if ticket:
+                    self._forget_faults()
+                    raise self._disagreement([*self._numbers][int(ticket) - 1])
+            self._fault = fault
+        dist.all_reduce(frame, group=self.group())
 
-    def _add(self, group: Any, *parts: Tensor) -> tuple[Tensor, ...]:
-        """Each part's sum over the ranks."""
-        joined = torch.cat(parts)
-        dist.all_reduce(joined, group=group)
-        return joined.split_with_sizes([*map(Tensor.numel, parts)])
+    def _agreed_header(self, frame: Tensor, label: bytes | None) -> list[float] | None:
+        """None if a GPU's ranks disagree. They raise later, since only some may be looking now."""
+        header: list[float] = frame[: Header.END].tolist()
+        if not any(varies(header)):
+            return header
+        if self.is_on_gpu:
+            return None
+        raise self._disagreement(label)
 
-    def _judge(self, group: Any, label: bytes | None, headers: Tensor) -> None:
-        if math.isnan(headers.max()):
-            raise _disagreement(group, label)
+    def _disagreement(self, label: bytes | None) -> RuntimeError:
+        """Every rank gets here at the same exchange, so they can meet to compare their labels."""
+        group = self.group()
+        labels: list[Any] = [None] * group.size()
+        dist.all_gather_object(labels, label, group)
+        ranks = dist.get_process_group_ranks(group)
+        return disagreement(dict(zip(ranks, labels, strict=True)), dist.get_rank())

@@ -17,11 +17,13 @@ from torch.distributed.algorithms import Join
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
-from mge_syncbn.comm.protocol import make_label
+from bench.stand_in import as_on_a_card
 from mge_syncbn.comm.verdicts import VERDICTS_AT_ONCE
 from mge_syncbn.frontends.torch import transports
 from mge_syncbn.frontends.torch.transports import transport_for
-from mge_syncbn.frontends.torch.wire import FIRST_ROOM, HEADER, Wire
+from mge_syncbn.frontends.torch.wire import FIRST_ROOM
+from mge_syncbn.passes.headers import Header
+from mge_syncbn.runtime.cpu import cpu
 from mge_syncbn.torch import (
     InPlaceABNSync,
     NaiveSyncBatchNorm,
@@ -50,7 +52,7 @@ def on_each_transport(check):
         for is_one_host in (True, False):
             group = dist.new_group()
             with on_another_host(not is_one_host):
-                assert bool(transport_for(group, CPU).address) == is_one_host
+                assert transport_for(group, CPU).has_mailbox == is_one_host
             check(rank, group)
 
     return run
@@ -233,29 +235,50 @@ def check_fake_tensors_send_nothing(rank):
 
 
 def check_a_gpu_reads_its_verdicts_later(rank):
-    """With CPU tensors in a GPU's place."""
-    wire, group, ones = Wire(CPU), dist.group.WORLD, torch.ones(3, dtype=torch.float64)
-    wire.waits_for_verdicts = False
-    with (
-        mock.patch.object(torch.cuda, "is_current_stream_capturing", lambda: False),
-        mock.patch.object(torch.cuda, "current_stream"),
-    ):
-        assert wire.exchange(group, ones, make_label(f"layer {rank}"), 1).isnan().all()
-        for _ in range(2 * VERDICTS_AT_ONCE - 2):
-            assert wire.exchange(group, ones, make_label("a layer"), 1).tolist() == [2] * 3
-        with pytest.raises(RuntimeError, match=f"is in layer {rank}, but .* in layer {1 - rank}"):
-            wire.exchange(group, ones, make_label("a layer"), 1)
+    """With a GPU's wire and a CPU's kernels."""
+    x, group = random((4, 3)), dist.new_group()
+    with as_on_a_card(cpu(1)):
+        for width, others in ((3, 0), (2 * FIRST_ROOM, 0), (3, VERDICTS_AT_ONCE - 1)):
+            common = SyncBatchNorm(3, process_group=group)
+            odd = trained(SyncBatchNorm([3, width][rank], process_group=group))
+            odd.layer_name, state = f"number {rank}", state_of(odd)
+            assert all(common(x).isfinite().all() for _ in range(others))
+            assert odd(random((4, odd.num_features))).isnan().all()
+            assert_unchanged(odd, state)
+            later = []
+            with pytest.raises(RuntimeError, match=f"layer number {rank}.* number {1 - rank}"):
+                later.extend(common(x) for _ in range(2 * VERDICTS_AT_ONCE))
+            assert_close(later, [common(x)] * len(later))
+            group = dist.new_group()
 
 
-def check_a_mixed_sum_changes_no_statistic(rank):
-    layer, group = trained(SyncBatchNorm(3)), dist.group.WORLD
-    with on_another_host():
-        transport = transport_for(group, CPU)
-        assert not transport.address
-    state = state_of(layer)
-    with mock.patch.object(transport, "exchange", lambda message, *_: message * torch.nan):
-        assert layer(random((4, 3))).isnan().all()
+def check_a_gpu_that_stands_in_hears_of_a_disagreement(rank):
+    group = dist.new_group([0, 1, 2])
+    if rank > 2:
+        return
+    layer, x = SyncBatchNorm(3, process_group=group), random((4, 3))
+    layer.layer_name = f"number {rank}"
+    with as_on_a_card(cpu(1)), pytest.raises(RuntimeError, match=r"number 0.* 1|number 1.* 0"):
+        for _ in range(2 * VERDICTS_AT_ONCE):
+            layer(x) if rank < 2 else transport_for(group, CPU).stand_in()
+
+
+@on_each_transport
+def check_a_first_call_in_inference_mode(rank, group):
+    layer = SyncBatchNorm(3, process_group=group)
+    with torch.inference_mode():
+        layer(random((4, 3)))
+    check_shards(layer, rank, [(2, 3), (3, 3)])
+
+
+def check_an_interrupted_collective_raises(rank):
+    layer = trained(SyncBatchNorm(3, process_group=dist.new_group()))
+    state, interrupted = state_of(layer), mock.Mock(side_effect=KeyboardInterrupt)
+    patch = mock.patch.object(dist, "all_reduce", interrupted)
+    with on_another_host(), patch, pytest.raises(KeyboardInterrupt):
+        layer(random((4, 3)))
     assert_unchanged(layer, state)
+    check_shards(layer, rank, [(2, 3), (3, 3)])
 
 
 def check_eight_ranks_on_two_hosts(rank):
@@ -272,8 +295,8 @@ def check_eight_ranks_on_two_hosts(rank):
             check_shards(layer, rank, shapes, dtype, mean=100, tolerance=1e-5)
             dist.all_gather_object(states, layer.state_dict())
             assert_close(states, states[:1] * 8, rtol=0, atol=0)
-        assert lengths[:3] == [HEADER + FIRST_ROOM, HEADER + 1201, HEADER + 1201]
-        assert max(lengths) == HEADER + 9 * 600 + 5  # float64 input, whatever the ranks
+        assert lengths[:3] == [Header.END + FIRST_ROOM, Header.END + 1201, Header.END + 1201]
+        assert max(lengths) == Header.END + 9 * 600 + 5  # float64 input, whatever the ranks
         lengths.clear()
         if rank < 5:
             check_shards(SyncBatchNorm(600, process_group=neighbours), rank, shapes[:5])
@@ -295,9 +318,14 @@ failures, test_on_every_rank = jobs_of(
             check_a_changed_timeout_holds,
             check_fake_tensors_send_nothing,
             check_a_gpu_reads_its_verdicts_later,
-            check_a_mixed_sum_changes_no_statistic,
+            check_a_first_call_in_inference_mode,
+            check_an_interrupted_collective_raises,
         ],
-        8: [check_join_with_sub_groups, check_eight_ranks_on_two_hosts],
+        8: [
+            check_a_gpu_that_stands_in_hears_of_a_disagreement,
+            check_join_with_sub_groups,
+            check_eight_ranks_on_two_hosts,
+        ],
     }
 )
 

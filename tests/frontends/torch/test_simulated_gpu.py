@@ -38,8 +38,9 @@ def test_activations_in_both_kinds_of_kernel(on_the_simulator, activation):
 
 
 @with_an_absent_rank()
-def test_an_exchange_takes_three_small_kernels(on_the_simulator):
+def test_an_exchange_takes_no_kernel_of_pytorchs(on_the_simulator):
     layer, x = trained(SyncBatchNorm(3)), random((4, 3, 5)).requires_grad_()
     check_step(layer, x)
     ops = tensor_ops(lambda: torch.autograd.grad(layer(x), [x, *layer.parameters()], x))
-    assert ops == ["cat", "amax", "minimum"] * 2
+    assert ops == []
+    assert tensor_ops(lambda: x.amax()) == ["amax"]
