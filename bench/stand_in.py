@@ -62,17 +62,15 @@ def as_on_a_card(device: Device) -> Iterator[None]:
         bound._gpu = "a card"
         return bound
 
-    def handle(place: Any) -> int:
-        return STREAM
-
     class GpuWire(wire.Wire):
         def __init__(self, *arguments: Any) -> None:
             super().__init__(*arguments)
             self.is_on_gpu = True
 
     with (
-        mock.patch.multiple(launch, _bound=bind, _device=lambda *_: device, current_stream=handle),
-        mock.patch.object(wire, "current_stream", handle),
+        mock.patch.multiple(
+            launch, _bound=bind, _device=lambda *_: device, current_stream=lambda _: STREAM
+        ),
         mock.patch.multiple(transports, Wire=GpuWire, open_mailbox=lambda *_: None),
         mock.patch.multiple(
             torch.cuda, current_stream=lambda *_: stream, is_current_stream_capturing=lambda: False

@@ -15,7 +15,9 @@ SIMULATED_ELEMENTS, SIMULATED_CHANNELS = 150_000, 200
 
 
 def _other_cpu(threads, vector_bytes):
-    host = replace(cpu(threads).host, vector_bytes=vector_bytes, native_half=False, shared_cache=0)
+    host = replace(
+        cpu(threads).host, vector_bytes=vector_bytes, native_halves=frozenset(), shared_cache=0
+    )
     return replace(cpu(threads), host=host)
 
 

@@ -8,8 +8,18 @@ from typing import Any
 
 from llvmlite import ir
 
+
+class _BrainFloat(ir.Type):
+    """llvmlite lacks LLVM's bfloat. This is enough for casts."""
+
+    intrinsic_name = "f16"  # for `bits_of`
+
+    def __str__(self) -> str:
+        return "bfloat"
+
+
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
-F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
+BF16, F16, F32, F64 = _BrainFloat(), ir.HalfType(), ir.FloatType(), ir.DoubleType()
 PTR, VOID = ir.PointerType(), ir.VoidType()
 
 
@@ -129,6 +139,10 @@ class Value:
         """Call one of LLVM's intrinsics whose operands and result share a type."""
         suffix = f"v{self.lanes}" * (self.lanes > 1) + self.element.intrinsic_name
         return self.code.call(f"llvm.{name}.{suffix}", self.raw.type, self, *map(self.like, others))
+
+    def reciprocal(self) -> Value:
+        """One instruction on a GPU, where the last bit may be off and a subnormal result zero."""
+        return Value(self.code, self.code.builder.fdiv(self.like(1).raw, self.raw, flags=["afn"]))
 
     def fma(self, factor: Scalar, addend: Scalar) -> Value:
         return self.intrinsic("fmuladd", factor, addend)

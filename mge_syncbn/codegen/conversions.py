@@ -4,7 +4,7 @@ import math
 
 from llvmlite import ir
 
-from mge_syncbn.codegen.builder import F16, F32, F64, I1, I8, I16, I32, I64, Value
+from mge_syncbn.codegen.builder import BF16, F16, F32, F64, I1, I8, I16, I32, I64, Value
 from mge_syncbn.ir.types import DType
 
 LLVM_TYPES = {
@@ -16,6 +16,9 @@ LLVM_TYPES = {
     DType.FLOAT32: F32,
     DType.FLOAT64: F64,
 }
+
+Halves = frozenset[DType]
+HALF_TYPES = {DType.FLOAT16: F16, DType.BFLOAT16: BF16}
 
 BIAS_GAP = (127 - 15) << 23  # between float32's and float16's exponents, in float32's bits
 
@@ -51,21 +54,23 @@ def _to_float16_by_arithmetic(x: Value) -> Value:
     return (magnitude | (x.bitcast(I32) >> 16) & 0x8000).to(I16)
 
 
-def convert(value: Value, source: DType, target: DType, native_half: bool) -> Value:
-    """`native_half` says whether the hardware converts float16; LLVM would call a library."""
+def convert(value: Value, source: DType, target: DType, native_halves: Halves) -> Value:
+    """The hardware converts `native_halves` exactly. For others LLVM might call a library."""
     if source is DType.BOOL:
         one = value.code.constant(F64 if target is DType.FLOAT64 else F32, 1, value.lanes)
         value = value.select(one, 0)
     elif source is DType.BFLOAT16:
         value = (value.to(I32, signed=False) << 16).bitcast(F32)
     elif source is DType.FLOAT16:
-        value = value.bitcast(F16).to(F32) if native_half else _from_float16_by_arithmetic(value)
+        is_native = source in native_halves
+        value = value.bitcast(F16).to(F32) if is_native else _from_float16_by_arithmetic(value)
 
+    if target in native_halves:
+        return value.to(F32).to(HALF_TYPES[target]).bitcast(I16)
     if target is DType.BFLOAT16:
         return _to_bfloat16(value.to(F32))
     if target is DType.FLOAT16:
-        single = value.to(F32)
-        return single.to(F16).bitcast(I16) if native_half else _to_float16_by_arithmetic(single)
+        return _to_float16_by_arithmetic(value.to(F32))
     if value.is_float and not target.is_float:
         # Out of range, the conversion would be undefined. The interpreter gives the lowest.
         limit = 2.0 ** (8 * target.bytes - 1)

@@ -105,7 +105,7 @@ def sigmoid(x: Value) -> Value:
     exponent = shifted - shifter
     rest = exponent.fma(-LN2_LOW, exponent.fma(-LN2_HIGH, -x))
     scale = (shifted.bitcast(form.integer) << form.fraction_bits).bitcast(x.element)
-    return 1 / _polynomial(rest, form.sigmoid_terms).fma(scale, 1)
+    return _polynomial(rest, form.sigmoid_terms).fma(scale, 1).reciprocal()
 
 
 def _moderate_expm1(x: Value) -> Value:

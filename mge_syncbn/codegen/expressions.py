@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from mge_syncbn.codegen import elementary
 from mge_syncbn.codegen.builder import I8, Code, Value
-from mge_syncbn.codegen.conversions import LLVM_TYPES, convert
+from mge_syncbn.codegen.conversions import LLVM_TYPES, Halves, convert
 from mge_syncbn.ir.interpreter import convert as round_to
 from mge_syncbn.ir.nodes import Node, walk
 from mge_syncbn.ir.ops import OPS, Kind
@@ -31,7 +31,7 @@ class Expressions:
 
     code: Code
     lanes: int
-    native_half: bool
+    native_halves: Halves
     leaf: Callable[[Node], Value]
     known: Mapping[Node, Value] | None = None
 
@@ -64,7 +64,7 @@ class Expressions:
             return leaf.differs(0) if leaf.element == I8 else leaf
         operands: Sequence[Value] = [self._values[arg] for arg in node.args]
         if node.op == "cast":
-            return convert(operands[0], node.args[0].dtype, node.dtype, self.native_half)
+            return convert(operands[0], node.args[0].dtype, node.dtype, self.native_halves)
         code = OPS[node.op].code
         assert code is not None
         if callable(code):
@@ -77,4 +77,4 @@ class Expressions:
         held = DType.FLOAT32 if node.dtype.bytes == 2 else node.dtype
         number = round_to(node.attr, node.dtype).item()
         value = self.code.constant(LLVM_TYPES[held], number, self.lanes)
-        return convert(value, held, node.dtype, self.native_half)
+        return convert(value, held, node.dtype, self.native_halves)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from mge_syncbn.codegen.abi import Argument
 from mge_syncbn.codegen.addressing import Addressing, Lanes, Point
 from mge_syncbn.codegen.builder import F64, I64, Code, Pointer, Value, Variable
-from mge_syncbn.codegen.conversions import LLVM_TYPES, stored_type
+from mge_syncbn.codegen.conversions import LLVM_TYPES, Halves, stored_type
 from mge_syncbn.codegen.expressions import Expressions
 from mge_syncbn.codegen.windows import emit_window
 from mge_syncbn.ir.extents import Extent
@@ -28,11 +28,11 @@ class Frame:
         self,
         code: Code,
         view: View,
-        native_half: bool,
+        native_halves: Halves,
         address: Callable[[Buffer], Pointer],
         argument: Callable[[int], Value],
     ) -> None:
-        self.code, self.view, self.native_half = code, view, native_half
+        self.code, self.view, self.native_halves = code, view, native_halves
         self._address, self.argument = address, argument
         self.addressing = Addressing(code, argument)
         runs = (view.slabs, view.batch, view.channels, view.inner)
@@ -49,14 +49,14 @@ class Frame:
     def of_tables(
         code: Code,
         view: View,
-        native_half: bool,
+        native_halves: Halves,
         order: Sequence[Buffer],
         buffers: Pointer,
         arguments: Pointer,
     ) -> "Frame":
         """For a function that gets the two arrays of an entry point."""
         pointers = {buffer: code.pointer(buffers[k], I64) for k, buffer in enumerate(order)}
-        return Frame(code, view, native_half, pointers.__getitem__, arguments.__getitem__)
+        return Frame(code, view, native_halves, pointers.__getitem__, arguments.__getitem__)
 
     def pointer(self, place: Place) -> Pointer:
         start = self._address(place.buffer).of(stored_type(place.buffer.dtype))
@@ -98,7 +98,7 @@ class Frame:
             is_visited = node.op == "load" and node.extent is self.view.domain
             return load(node.attr) if is_visited else self._leaf(node, lanes, values)
 
-        values = Expressions(self.code, lanes.width, self.native_half, leaf, operands)
+        values = Expressions(self.code, lanes.width, self.native_halves, leaf, operands)
         return values
 
     def channel_values(self, channel: Value, width: int, total: Leaf) -> Expressions:
@@ -122,7 +122,7 @@ class Frame:
                     return result.value
             return self._leaf(node, lanes, values, rank)
 
-        values = Expressions(self.code, lanes.width, self.native_half, leaf)
+        values = Expressions(self.code, lanes.width, self.native_halves, leaf)
         return values
 
     def _leaf(

@@ -10,6 +10,7 @@ from typing import Any
 from llvmlite import binding, ir
 
 from mge_syncbn.codegen.cpu.schedule import Host
+from mge_syncbn.ir.types import DType
 
 # LLVM's context is not thread-safe, and a module passes through several calls.
 compiling = threading.RLock()
@@ -45,7 +46,8 @@ def host() -> Host:
     is_x86 = "sse2" in features
     return Host(
         vector_bytes=64 if features.get("avx512bw") else 32 if features.get("avx2") else 16,
-        native_half=features.get("f16c", not is_x86),
+        # A CPU's instruction for bfloat16 would flush subnormal numbers.
+        native_halves=frozenset([DType.FLOAT16] if features.get("f16c", not is_x86) else []),
         huge_pages=hasattr(mmap, "MADV_HUGEPAGE"),
         own_cache=caches.get(2, 1 << 20),
         shared_cache=caches.get(3, 32 << 20),

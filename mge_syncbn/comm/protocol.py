@@ -2,7 +2,6 @@
 
 import ctypes
 import hashlib
-from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from enum import IntEnum, auto
 from typing import Any, Protocol, TypeVar
@@ -62,15 +61,6 @@ class Transport(Protocol):
 
     def error(self) -> BaseException:
         """Why a native exchange failed."""
-
-
-class Lender(Transport, Protocol):
-    """A native transport whose delivery is `HEADED_SUM`. It adds in memory of its own."""
-
-    def lend(
-        self, label: bytes, lengths: Sequence[int], rows: int
-    ) -> tuple[Sequence[Any], Sequence[float]]:
-        """The `lent` buffers and the further numbers of a call whose messages have `lengths`."""
 
 
 class Courier(Transport, Protocol[Message]):

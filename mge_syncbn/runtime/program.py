@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from mge_syncbn.codegen import runner
 from mge_syncbn.codegen.abi import Entry, Status, pack_settings, pack_shape, resident
-from mge_syncbn.comm.protocol import Courier, Delivery, Lender, Reducer, Transport, make_label
+from mge_syncbn.comm.protocol import Courier, Delivery, Reducer, Transport, make_label
 from mge_syncbn.ir.extents import Layout
 from mge_syncbn.ir.graph import Graph
 from mge_syncbn.ir.types import Buffer, Span
@@ -95,13 +95,12 @@ class Program:
         self._has_one_row = rewritten is not None
         self._runner = Entry(runner.runner() if device else 0)
         self.legs: list[Leg] = []
-        planned: Sequence[Step] = rewritten or operation.steps
-        self._lent: list[tuple[Buffer, Buffer]] = []
+        self.steps: Sequence[Step] = rewritten or operation.steps
+        self.lent: list[tuple[Buffer, Buffer]] = []  # the transport's, which follow the operands
         if meanings and delivery is Delivery.HEADED_SUM:
-            planned, self._own_numbers, self._lent = with_headers(planned)
-        self._messages = [step.message.span for step in planned if isinstance(step, Exchange)]
-        buffers, steps = (*operation.operands, *(first for first, _ in self._lent)), []
-        for step in planned:
+            self.steps, self.own_numbers, self.lent = with_headers(self.steps)
+        buffers, steps = (*operation.operands, *(first for first, _ in self.lent)), []
+        for step in self.steps:
             if isinstance(step, Graph) or self._is_native:
                 steps.append(step)
             else:
@@ -110,7 +109,7 @@ class Program:
         if steps:
             self.legs.append(leg := self._leg(buffers, steps, None))
             buffers += leg.writes
-        self._pick_slots = itemgetter(*map(buffers.index, operation.slots))
+        self.pick_slots = itemgetter(*map(buffers.index, operation.slots))
 
     def _kernels(self, segment: Graph) -> list[tuple[Graph, Kernel]]:
         if self.device is None:
@@ -122,7 +121,7 @@ class Program:
         exchanges = [step for step in steps if isinstance(step, Exchange)]
         inner = {step.message: runner.MESSAGE for step in exchanges}
         inner |= {step.gathered: runner.GATHERED for step in exchanges}
-        inner |= {buffer: reads.index(pair[0]) for pair in self._lent for buffer in pair}
+        inner |= {buffer: reads.index(pair[0]) for pair in self.lent for buffer in pair}
         kernels = {segment: self._kernels(segment) for segment in segments}
         made = [buffer for segment in segments for buffer in segment.outputs]
         for graph, kernel in itertools.chain(*kernels.values()):
@@ -150,23 +149,13 @@ class Program:
         buffers, transport = [*operands], call.transport
         for leg in self.legs:
             if transport and self._is_native:
-                with transport.turn(label := self.label(call)):
-                    if self._lent:
-                        call = self._borrow(cast(Lender, transport), label, call, buffers)
+                with transport.turn(self.label(call)):
                     buffers += launch(self, leg, buffers, call)
             else:
                 buffers += launch(self, leg, buffers, call)
             if leg.message is not None:
                 buffers.append(self._exchange(buffers[leg.message], leg, call))
-        return self._pick_slots(buffers)
-
-    def _borrow(self, lender: Lender, label: bytes, call: Call, buffers: list[Any]) -> Call:
-        """Add the lender's buffers to `buffers`, and its numbers to the call's."""
-        shape, numbers, _, caller, groups = call
-        lengths = [span.count(shape[1]) for span in self._messages]
-        lent, further = lender.lend(label, lengths, self.rows(call))
-        buffers += lent
-        return Call(shape, (*numbers[: self._own_numbers], *further), lender, caller, groups)
+        return self.pick_slots(buffers)
 
     def _exchange(self, message: Any, leg: Leg, call: Call) -> Any:
         if leg.reduction is None:

@@ -25,7 +25,7 @@ def run(build, arrays, source, target, native_half=True):
     store = write(Buffer("out", DType(target), Extent.FULL), build(*map(read, inputs)))
     operation, device = Operation(Graph("g", inputs, (store,))), cpu(1)
     device = replace(
-        device, host=replace(device.host, native_half=native_half and device.host.native_half)
+        device, host=device.host if native_half else replace(device.host, native_halves=frozenset())
     )
     call = ArrayCall((1, len(arrays[0])), Layout.CHANNELS_LAST, device=device)
     return call.run(operation, [array[None] for array in arrays])[operation.outputs][0][0]

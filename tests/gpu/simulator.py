@@ -17,9 +17,12 @@ import numpy as np
 import pytest
 
 from mge_syncbn.codegen import jit
+from mge_syncbn.codegen.builder import F32, I16, Code, vector
+from mge_syncbn.codegen.conversions import convert
 from mge_syncbn.codegen.gpu.block import SHARED, SHARED_ROWS
 from mge_syncbn.codegen.gpu.entry import DriverCalls, Function
 from mge_syncbn.codegen.gpu.schedule import THREADS, Tuning
+from mge_syncbn.ir.types import DType
 from mge_syncbn.runtime.cuda.device import Gpu
 from mge_syncbn.runtime.cuda.driver import CudaError
 from tests.calls import guarded_like
@@ -81,6 +84,14 @@ def _starter(index, function):
     return "\n".join([*lines, f'call void @"{function.name}"({", ".join(values)})', "ret void"])
 
 
+def _add_bfloat16_casts(module):
+    """They round as a GPU's instruction does. A host's would flush subnormal numbers."""
+    for lanes in set(re.findall(r"to (?:<(\d+) x )?bfloat", str(module))):
+        halves, singles = (vector(element, int(lanes or 1)) for element in (I16, F32))
+        code = Code(module, f"to_bfloat16{lanes}", halves, singles)
+        code.ret(convert(*code.parameters, DType.FLOAT32, DType.BFLOAT16, frozenset()))
+
+
 class Simulator:
     """`edit` may change each module's text, to plant a fault."""
 
@@ -118,6 +129,7 @@ class Simulator:
         cases = " ".join(f"i64 {k}, label %kernel{k}" for k in range(len(names)))
         bodies = "\n".join(_starter(k, module.globals[name]) for k, name in enumerate(names))
         helpers = _HELPERS.format(misaligned=self._word(MISALIGNED), cases=cases, bodies=bodies)
+        _add_bfloat16_casts(module)
         text = self._for_host(self._edit(str(module))) + helpers
         start = CFUNCTYPE(None, c_uint64, c_void_p)(jit.load(text, "start"))
         with self._lock:
@@ -142,6 +154,8 @@ class Simulator:
             r'call i32 @"llvm.nvvm.read.ptx.sreg.(.*)"\(\)': lambda match: (
                 f"load i32, ptr {self._word(REGISTERS.index(match[1]))}"
             ),
+            r"fptrunc (.*) to ((?:<(\d+) x )?bfloat>?)": r'call \2 @"to_bfloat16\3"(\1)',
+            r"\bbfloat\b": "i16",
             rf'addrspacecast .*@"{SHARED}"': f"inttoptr i64 {self._shared.ctypes.data}",
             # The host tolerates a misaligned access, which a GPU does not.
             r'^(.* (?:load|store) <.*, (ptr %"[^"]*"), align )(\d+)': (

@@ -85,7 +85,7 @@ class _Emitter:
 
     def _frame(self, code: Code, buffers: Pointer, arguments: Pointer) -> Frame:
         return Frame.of_tables(
-            code, self.fused.view, self.host.native_half, self.fused.buffers, buffers, arguments
+            code, self.fused.view, self.host.native_halves, self.fused.buffers, buffers, arguments
         )
 
     def _open(self, code: Code, job: Pointer) -> tuple[Frame, Schedule]:

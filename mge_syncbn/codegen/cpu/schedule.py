@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from mge_syncbn.codegen.abi import Argument
 from mge_syncbn.codegen.builder import Value, Variable
+from mge_syncbn.codegen.conversions import Halves
 from mge_syncbn.codegen.frame import Frame
 from mge_syncbn.passes.fuse import Fused
 
@@ -35,7 +36,7 @@ class Host:
     """What the skeleton needs to know about the machine."""
 
     vector_bytes: int
-    native_half: bool
+    native_halves: Halves
     huge_pages: bool
     own_cache: int  # bytes of a core's L2
     shared_cache: int  # bytes of the last level

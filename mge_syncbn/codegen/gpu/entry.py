@@ -62,7 +62,7 @@ def generate_entry(
     code = entry_function(ir.Module())
     buffers, arguments, stream, _ = code.parameters
     order = fused.buffers + Workspace(fused).buffers
-    frame = Frame.of_tables(code, fused.view, False, order, buffers, arguments)
+    frame = Frame.of_tables(code, fused.view, frozenset(), order, buffers, arguments)
     handle, schedule = _choose(fused, frame, functions, tuning)
 
     # The driver takes the address of each parameter, and has copied them when it returns.

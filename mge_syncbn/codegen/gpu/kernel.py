@@ -11,7 +11,7 @@ from llvmlite import ir
 
 from mge_syncbn.codegen.abi import Argument
 from mge_syncbn.codegen.builder import I32, I64, PTR, VOID, Code, Value, Variable
-from mge_syncbn.codegen.conversions import LLVM_TYPES
+from mge_syncbn.codegen.conversions import HALF_TYPES, LLVM_TYPES
 from mge_syncbn.codegen.expressions import Expressions, sweep_cost
 from mge_syncbn.codegen.frame import Frame
 from mge_syncbn.codegen.gpu.block import Block, declare_shared_memory, small_divmod
@@ -60,7 +60,8 @@ class KernelEmitter:
 
         pointers = dict(zip(buffers, code.parameters, strict=False))
         *arguments, phase = code.parameters[len(buffers) :]
-        self.frame = Frame(code, fused.view, True, pointers.__getitem__, arguments.__getitem__)
+        halves = frozenset(HALF_TYPES)
+        self.frame = Frame(code, fused.view, halves, pointers.__getitem__, arguments.__getitem__)
         self.schedule = Schedule(*arguments[argument_count(fused) :])
         self.block = Block(code, code.index(1) if flavour.follows_rows else self.schedule.width)
         self.tile = self.block.tile

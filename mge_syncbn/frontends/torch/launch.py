@@ -1,7 +1,10 @@
 """Run an operation on PyTorch's memory."""
 
+import ctypes
 import functools
+import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, get_num_threads
@@ -20,7 +23,7 @@ from mge_syncbn.ir.extents import Layout
 from mge_syncbn.runtime.cpu import cpu
 from mge_syncbn.runtime.kernel import Device
 from mge_syncbn.runtime.operation import Operation
-from mge_syncbn.runtime.program import Call, Carriage, Leg, Program
+from mge_syncbn.runtime.program import Call
 
 
 def _device(place: torch.device, threads: int) -> Device:
@@ -35,7 +38,7 @@ def _device(place: torch.device, threads: int) -> Device:
 
 
 class _Bound:
-    """A program, with what the native op needs for each leg."""
+    """All that the native op needs for one layer's calls. It keeps no transport alive."""
 
     def __init__(
         self,
@@ -43,36 +46,50 @@ class _Bound:
         place: torch.device,
         threads: int,
         is_last: bool,
-        carriage: Carriage,
         in_place: bool,
+        groups: int,
+        peers: weakref.ref[Any] | None = None,
+        caller: str = "",
+        channels: int = 0,
     ) -> None:
+        transport: Any = peers and peers()
+        call = Call((0, channels), (), transport, caller, groups)
         layout = Layout.CHANNELS_LAST if is_last else Layout.CHANNELS_FIRST
-        self.program = operation.program(_device(place, threads), layout, carriage)
+        self._program = program = operation.program(_device(place, threads), layout, call.carriage)
         self.overwrites = operation.updates | ({len(operation.operands): 0} if in_place else {})
-        self._bindings = {
-            leg: binding(self.program, leg, self.overwrites) for leg in self.program.legs
-        }
-        self._op, self._gpu = native_op(), None if place.type == "cpu" else place
-        self._lacks_shape = operation.first_full is None
+        self._binding = binding(program, call, self.overwrites)
+        self._address, self._op = ctypes.addressof(self._binding), native_op()
+        self._gpu, self._lacks_shape = place.type != "cpu" and place, operation.first_full is None
+        self._turn = transport.turn(program.label(call)) if transport else None
+        self._parcel = transport.way.parcel(program, call) if program.lent else None
 
-    def launch(self, program: Program, leg: Leg, reads: list[Tensor], call: Call) -> list[Tensor]:
-        if self._lacks_shape:
-            reads = [*reads, reads[0].new_empty(call.shape)]
+    def run(self, call: Call, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
         stream = current_stream(self._gpu) if self._gpu else 0
-        writes, status = self._op(
-            reads, call.numbers, self._bindings[leg], stream, *program.words(call)
-        )
+        if self._turn is None:
+            return self._launch(call, operands, call.numbers, stream)
+        with self._turn:
+            if (parcel := self._parcel) is None:
+                return self._launch(call, operands, call.numbers, stream)
+            numbers = (*call.numbers[: self._program.own_numbers], *parcel.numbers)
+            reads = (*operands, *parcel.wire.lend(parcel, stream))
+            return self._launch(call, reads, numbers, stream)
+
+    def _launch(
+        self, call: Call, reads: Sequence[Tensor], numbers: Sequence[float], stream: int
+    ) -> tuple[Tensor, ...]:
+        tensors = (*reads, reads[0].new_empty(call.shape)) if self._lacks_shape else reads
+        writes, status = self._op(tensors, numbers, self._address, stream)
         if not status:
-            return writes
-        name = program.operation.graph.name
+            return self._program.pick_slots((*reads, *writes))
+        name = self._program.operation.graph.name
         if status == DECLINED:
             raise Misfit(f"{name} cannot read these tensors")
         if status == NOT_ALLOCATED:
             raise torch.OutOfMemoryError(f"no memory for the outputs of {name}")
-        raise program.error(status, call)
+        raise self._program.error(status, call)
 
 
-_bound = functools.lru_cache(maxsize=4096)(_Bound)
+_bound = functools.lru_cache(maxsize=1 << 14)(_Bound)
 
 
 def launch(
@@ -91,10 +108,12 @@ def launch(
     first = operation.first_full
     # With one value a row both layouts are the same bytes, and this chooses the faster one.
     is_last = first is not None and operands[first].stride(1) == 1
-    key = (operation, operands[0].device, get_num_threads(), is_last, call.carriage, in_place)
+    key: tuple[Any, ...]
+    key = (operation, operands[0].device, get_num_threads(), is_last, in_place, call.groups)
+    if call.transport:
+        key += (weakref.ref(call.transport), call.caller, call.shape[1])
     try:
-        bound = _bound(*key)
-        return bound.program.run(call, operands, bound.launch)
+        return _bound(*key).run(call, operands)
     except Misfit:
         if are_conformed:
             raise

@@ -22,7 +22,7 @@ from mge_syncbn.codegen.builder import I32, I64, PTR, VOID, Code, Pointer, Value
 from mge_syncbn.codegen.runner import runner
 from mge_syncbn.ir.extents import AXES, MAX_NDIM, Extent, Layout
 from mge_syncbn.ir.types import Buffer
-from mge_syncbn.runtime.program import Leg, Program
+from mge_syncbn.runtime.program import Call, Program
 
 LIBRARY = torch.library.Library("mge_syncbn", "FRAGMENT")
 LIBTORCH = str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so")
@@ -37,7 +37,6 @@ class _Stack(IntEnum):
     NUMBERS = 1
     BINDING = 2
     STREAM = 3
-    SETTINGS = 4  # the arguments from GROUPS up to NUMBERS
 
 
 class _Binding(IntEnum):
@@ -46,10 +45,11 @@ class _Binding(IntEnum):
     TABLE = 0
     LIKE = 1
     IS_LAST = 2
-    CHECKED = 3  # the operands; any further reads come from earlier legs
+    CHECKED = 3  # the operands; any further reads are the transport's
     READS = 4
     WRITES = 5
-    FIELDS = 6
+    SETTINGS = 6  # the arguments from GROUPS up to NUMBERS
+    FIELDS = SETTINGS + Argument.NUMBERS - Argument.GROUPS
 
 
 class _Field(IntEnum):
@@ -61,9 +61,9 @@ class _Field(IntEnum):
     OVERWRITES = 5  # a read, or -1
 
 
-def binding(program: Program, leg: Leg, overwrites: Mapping[int, int]) -> int:
+def binding(program: Program, call: Call, overwrites: Mapping[int, int]) -> ctypes.Array[Any]:
     """`overwrites` maps slots to the operands that they are written over."""
-    operation = program.operation
+    operation, (leg,) = program.operation, program.legs
 
     def fields(buffer: Buffer, slot: Any = None) -> tuple[int, ...]:
         code = getattr(_libtorch(), f"aoti_torch_dtype_{buffer.dtype.value}")()
@@ -74,7 +74,8 @@ def binding(program: Program, leg: Leg, overwrites: Mapping[int, int]) -> int:
     counts = (len(operation.operands), len(leg.reads), len(leg.writes))
     header = (leg.table, like, program.layout is Layout.CHANNELS_LAST, *counts)
     rows = (*map(fields, operation.operands), *map(fields, leg.writes, leg.slots))
-    return resident((*header, *(word for row in rows for word in row)))
+    words = (*header, *program.words(call), *(word for row in rows for word in row))
+    return (ctypes.c_int64 * len(words))(*words)
 
 
 @functools.cache
@@ -208,7 +209,7 @@ class _Emitter:
         with code.loop(0, self.ndim) as axis_now:
             arguments[axis_now.at_most(MAX_NDIM - 1) + Argument.SHAPE] *= self.sizes[axis_now]
         for index in range(Argument.NUMBERS - Argument.GROUPS):
-            arguments[Argument.GROUPS + index] = self.stack[_Stack.SETTINGS + index]
+            arguments[Argument.GROUPS + index] = self.binding[_Binding.SETTINGS + index]
         with code.loop(0, count) as number:
             arguments[number + Argument.NUMBERS] = self._item(numbers, number)
         return arguments
@@ -228,8 +229,7 @@ def native_op() -> Any:
 def _define() -> Any:
     """Defined at its first use, so that an import compiles nothing."""
     LIBRARY.define(
-        "launch(Tensor[] tensors, float[] numbers, int binding, int stream, int groups, int rows, "
-        "int workers, int transport, int label) -> (Tensor[], int)"
+        "launch(Tensor[] tensors, float[] numbers, int binding, int stream) -> (Tensor[], int)"
     )
     LIBRARY.impl("launch", torch.library.fallthrough_kernel, "Autograd")
     # A negative view holds the opposite numbers, and the others hold none.

@@ -9,7 +9,6 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch import distributed as dist
 
 from mge_syncbn.comm.mailbox import Mailbox, exchange_function, open_mailbox
@@ -31,7 +30,7 @@ def _timeout(group: weakref.ref[Any], device: torch.device) -> float:
 
 
 class OverTorch:
-    """A group's `Lender` for the tensors of one device. Nothing is sent until it is used."""
+    """A group's `Transport` for the tensors of one device. Nothing is sent until it is used."""
 
     def __init__(self, group: Any, device: torch.device) -> None:
         # A strong reference would keep a destroyed group's threads and sockets.
@@ -66,7 +65,7 @@ class OverTorch:
         return mailbox
 
     @property
-    def _way(self) -> Mailbox | Wire:
+    def way(self) -> Mailbox | Wire:
         if self._opened is None:
             with self._lock:
                 group = functools.partial(_alive, self._group)
@@ -75,7 +74,7 @@ class OverTorch:
 
     @property
     def address(self) -> int:
-        return self._way.address
+        return self.way.address
 
     @property
     def delivery(self) -> Delivery:
@@ -83,31 +82,25 @@ class OverTorch:
 
     @property
     def has_mailbox(self) -> bool:
-        return isinstance(self._way, Mailbox)
+        return isinstance(self.way, Mailbox)
 
     def use_twin(self, twin: Any) -> None:
         """Send through a group of the same ranks, which keeps no order with other collectives."""
-        assert isinstance(self._way, Wire)
-        self._way.group, self.has_twin = functools.partial(_alive, weakref.ref(twin)), True
+        assert isinstance(self.way, Wire)
+        self.way.group, self.has_twin = functools.partial(_alive, weakref.ref(twin)), True
 
     def turn(self, label: bytes) -> AbstractContextManager[Any]:
         return self._lock
 
     def error(self) -> BaseException:
-        return self._way.error()
-
-    def lend(
-        self, label: bytes, lengths: Sequence[int], rows: int
-    ) -> tuple[Sequence[Tensor], Sequence[float]]:
-        assert isinstance(self._way, Wire)
-        return self._way.lend(label, lengths, rows)
+        return self.way.error()
 
     def stand_in(self) -> None:
         """Bring nothing to every exchange, until all ranks do."""
         is_needed = True
         while is_needed:
             with self._lock:
-                is_needed = self._way.stand_in()
+                is_needed = self.way.stand_in()
 
 
 _transports: weakref.WeakKeyDictionary[Any, dict[torch.device, OverTorch]]

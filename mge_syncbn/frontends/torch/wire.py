@@ -9,9 +9,9 @@ the longest message so far, on which all ranks agree, and a longer message first
 
 import struct
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,10 +19,22 @@ from torch import distributed as dist
 
 from mge_syncbn.comm.native import State, exchange_in_python
 from mge_syncbn.comm.verdicts import LateVerdicts, disagreement
-from mge_syncbn.frontends.torch.private import current_stream
 from mge_syncbn.passes.headers import DIGEST_WORDS, Header, varies
+from mge_syncbn.passes.partition import Exchange
+from mge_syncbn.runtime.program import Call, Program
 
 FIRST_ROOM = 1 << 10  # float64 values
+
+
+class Parcel(NamedTuple):
+    """What a layer sends in one direction."""
+
+    wire: "Wire"  # a weak proxy
+    label: bytes
+    lengths: list[int]  # of its messages
+    rows: int
+    room: int  # that the longest needs
+    numbers: tuple[float, ...]  # its ticket and its digest, for the kernels
 
 
 class _Memory:
@@ -67,8 +79,7 @@ class Wire(State):
         self.set_callback(lambda: wire._exchange())
         self.group, self._device, self.is_on_gpu = group, device, device.type != "cpu"
         self._room = FIRST_ROOM
-        # A label's ticket is its place here, counted from 1. A rank that stands in has no label.
-        self._numbers: dict[bytes | None, tuple[float, ...]] = {None: (1,)}
+        self._tickets: dict[bytes | None, int] = {None: 1}  # a rank that stands in has no label
         self._forget_faults()
 
     def _forget_faults(self) -> None:
@@ -76,38 +87,39 @@ class Wire(State):
         self._verdicts: LateVerdicts[None] = LateVerdicts()
         self._fault = _lasting_memory(1, 0, self._device).fault  # of the latest exchange
 
-    def lend(
-        self, label: bytes, lengths: Sequence[int], rows: int
-    ) -> tuple[Sequence[Tensor], Sequence[float]]:
-        memory = self._memory(len(lengths), max(self._room, rows * max(lengths)))
-        self._call = label, memory, rows
-        self._messages: Iterator[tuple[Tensor, int]] = zip(memory.frames, lengths, strict=True)
-        if label not in self._numbers:
-            digest = struct.unpack_from(f"{DIGEST_WORDS}H", label)
-            self._numbers[label] = (*map(float, (len(self._numbers) + 1, *digest)),)
-        return memory.lent, self._numbers[label]
+    def parcel(self, program: Program, call: Call) -> Parcel:
+        label, rows = program.label(call), program.rows(call)
+        spans = (step.message.span for step in program.steps if isinstance(step, Exchange))
+        lengths = [span.count(call.shape[1]) for span in spans]
+        ticket = self._tickets.setdefault(label, len(self._tickets) + 1)
+        numbers = (*map(float, (ticket, *struct.unpack_from(f"{DIGEST_WORDS}H", label))),)
+        return Parcel(weakref.proxy(self), label, lengths, rows, rows * max(lengths), numbers)
 
-    def _memory(self, frames: int, room: int) -> _Memory:
-        if self._is_capturing():  # a graph may be replayed on any stream
-            return _Memory(frames, room, self._device)
-        key = frames, current_stream(self._device) if self.is_on_gpu else 0
-        memory = self._memories.get(key)
-        if memory is None or memory.room != room:
-            memory = self._memories[key] = _lasting_memory(frames, room, self._device)
-        return memory
-
-    def _is_capturing(self) -> bool:
-        return self.is_on_gpu and bool(torch.cuda.is_current_stream_capturing())
+    def lend(self, parcel: Parcel, stream: int) -> Sequence[Tensor]:
+        """The `lent` buffers for the next call, which sends `parcel`."""
+        frames, room = len(parcel.lengths), max(self._room, parcel.room)
+        self._is_captured = self.is_on_gpu and torch.cuda.is_current_stream_capturing()
+        if self._is_captured:  # a graph may be replayed on any stream
+            memory = _Memory(frames, room, self._device)
+        elif (kept := self._memories.get((frames, stream))) and kept.room == room:
+            memory = kept
+        else:
+            memory = self._memories[frames, stream] = _lasting_memory(frames, room, self._device)
+        self._call, self._sent = (parcel, memory), 0
+        return memory.lent
 
     def _exchange(self) -> None:
-        (label, memory, rows), (frame, length) = self._call, next(self._messages)
-        if rows > 1:  # adding zeros is exact, so this gathers
-            room, start = frame[Header.END :], self.group().rank() * length
+        parcel, memory = self._call
+        frame = memory.frames[self._sent]
+        if parcel.rows > 1:  # adding zeros is exact, so this gathers
+            room, length = frame[Header.END :], parcel.lengths[self._sent]
+            start = self.group().rank() * length
             room.copy_(torch.constant_pad_nd(room[:length], (start, len(room) - start - length)))
-        if memory.room == self._room or self._ask_for_room(memory, frame, label):
+        self._sent += 1
+        if memory.room == self._room or self._ask_for_room(memory, frame, parcel.label):
             self._add(frame, memory.fault)
             if not self.is_on_gpu:
-                self._agreed_header(frame, label)
+                self._agreed_header(frame, parcel.label)
 
     def _ask_for_room(self, memory: _Memory, frame: Tensor, label: bytes) -> bool:
         """False if the ranks disagree, which the next kernel then finds in its header."""
@@ -122,22 +134,22 @@ class Wire(State):
 
     def stand_in(self) -> bool:
         """Add zeros to whatever the others bring, and say whether any brought something."""
-        memory = _Memory(1, self._room, self._device)
+        memory, self._is_captured = _Memory(1, self._room, self._device), False
         self._add(memory.frames[0], memory.fault)
         header = self._agreed_header(memory.frames[0], None)
         if header is None:
-            memory.fault.fill_(*self._numbers[None])
+            memory.fault.fill_(self._tickets[None])
         elif header[Header.REQUEST]:
             self._room = int(header[Header.REQUEST] / header[Header.RANKS])
         return header is None or header[Header.RANKS] > 0
 
     def _add(self, frame: Tensor, fault: Tensor) -> None:
         """`fault` will hold this exchange's verdict by the time of the next."""
-        if self.is_on_gpu and not self._is_capturing():
+        if self.is_on_gpu and not self._is_captured:
             for _, ticket in self._verdicts.add(None, self._fault, _fetch):
                 if ticket:
                     self._forget_faults()
-                    raise self._disagreement([*self._numbers][int(ticket) - 1])
+                    raise self._disagreement([*self._tickets][int(ticket) - 1])
             self._fault = fault
         dist.all_reduce(frame, group=self.group())
 

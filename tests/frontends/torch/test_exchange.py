@@ -35,10 +35,12 @@ from mge_syncbn.torch import (
     joinable,
     set_active_group,
 )
+from tests.frontends.torch import test_ranks
 from tests.frontends.torch.job import jobs_of, leave_job
 from tests.frontends.torch.steps import assert_unchanged, random, state_of, trained
 from tests.frontends.torch.test_ranks import check_shards
 from tests.hosts import on_another_host
+from tests.passes.test_messages import about_the_mean
 from tests.ranks import HANG_SECONDS
 
 CPU = torch.device("cpu")
@@ -281,6 +283,21 @@ def check_an_interrupted_collective_raises(rank):
     check_shards(layer, rank, [(2, 3), (3, 3)])
 
 
+def check_every_kind_of_message_between_hosts(rank):
+    """Several in one call, and rows that cannot be added, in memory that held other messages."""
+    distance = about_the_mean("Distance", lambda f, n, d: f("*", n, f("abs", d)))
+    with on_another_host():
+        test_ranks.check_uneven_and_empty_shards(rank)
+        test_ranks.check_second_order(rank)
+        test_ranks.check_subgraphs_with_all_reduce(rank)
+        for width in (3, FIRST_ROOM, 3):
+            counts, means = (random((2, width), torch.float64, seed).abs() for seed in (0, 1))
+            centre, total = distance(counts, counts[rank], means[rank])
+            assert_close(centre[0], (counts * means).sum(0) / counts.sum(0))
+            assert_close(total[0], (counts * (means - centre).abs()).sum(0))
+    assert not transport_for(dist.group.WORLD, CPU).has_mailbox
+
+
 def check_eight_ranks_on_two_hosts(rank):
     shapes = [((3 * k) % 4, 600, 2 + k) for k in range(8)]
     neighbours, lengths, all_reduce = dist.new_group(range(5)), [], dist.all_reduce
@@ -318,6 +335,7 @@ failures, test_on_every_rank = jobs_of(
             check_a_changed_timeout_holds,
             check_fake_tensors_send_nothing,
             check_a_gpu_reads_its_verdicts_later,
+            check_every_kind_of_message_between_hosts,
             check_a_first_call_in_inference_mode,
             check_an_interrupted_collective_raises,
         ],

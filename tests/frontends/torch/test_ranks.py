@@ -19,7 +19,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from mge_syncbn.comm.torch import SavedGroup
-from mge_syncbn.runtime.program import Program
+from mge_syncbn.frontends.torch.launch import _Bound
 from mge_syncbn.torch import (
     InPlaceABN,
     InPlaceABNSync,
@@ -40,15 +40,15 @@ from tests.reference import relative_error
 @contextmanager
 def collectives():
     """The labels of the messages sent meanwhile."""
-    labels, run = [], Program.run
+    labels, run = [], _Bound.run
 
-    def counted(program, call, *arguments):
-        slots = run(program, call, *arguments)  # raises for operands that must be copied first
+    def counted(bound, call, operands):
+        slots = run(bound, call, operands)  # raises for operands that must be copied first
         if call.transport:
-            labels.append(program.label(call))
+            labels.append(bound._program.label(call))
         return slots
 
-    with mock.patch.object(Program, "run", counted):
+    with mock.patch.object(_Bound, "run", counted):
         yield labels
 
 
