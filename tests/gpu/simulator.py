@@ -147,7 +147,7 @@ class Simulator:
         sites, barrier = itertools.count(), _pointer(_address(self._barrier))
         edits = {
             r"ptx_kernel |^(declare .*nvvm|!nvvm.annotations).*": "",
-            r'call void @"llvm.nvvm.membar.gl"\(\)': "",
+            r"fence syncscope.*": "",
             r'call void @"llvm.nvvm.barrier0"\(\)': lambda _: (
                 f"call void {barrier}(i32 {next(sites)})"
             ),

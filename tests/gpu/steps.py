@@ -63,7 +63,7 @@ STEPS = (
     _speed("speed-float16", 120, "train --dtype float16"),
     _speed("speed-fused", 120, "relu add-relu silu --dtype float16"),
     _speed("speed-norms", 120, "masked group-norm instance-norm lrn"),
-    _speed("speed-replay", 120, "train --replay"),
+    _speed("speed-replay", 120, "train --dtype float16 --replay"),
     _speed("speed-compiled", 300, "train relu group-norm instance-norm lrn --compiled"),
     _speed("speed-compiled-models", 480, "models --compiled --model resnet50 --layout nhwc"),
 )

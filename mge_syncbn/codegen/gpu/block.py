@@ -70,7 +70,7 @@ class Block:
         self.code.call("llvm.nvvm.barrier0", VOID)
 
     def fence(self) -> None:
-        self.code.call("llvm.nvvm.membar.gl", VOID)
+        self.code.builder.fence("acq_rel", "device")
 
     @contextmanager
     def publishing(self) -> Iterator[None]:
@@ -135,18 +135,22 @@ class Block:
             self.barrier()
             members.value = remaining
 
-    def is_last_of(self, blocks: Value, counter: Pointer) -> Value:
-        """Whether all the other `blocks` got here first. If so, this block sees what they wrote.
+    def start_count(self, blocks: Value, counter: Pointer) -> None:
+        """Each of the `blocks` calls this before `is_last_of`: early, so that other work hides it.
 
         Nobody zeroes `counter`: that would cost a launch, or memory that streams and replayed
         graphs would have to share. Instead a count is ARRIVALS_TAG plus the blocks that have
         arrived, and the first block to find anything else starts one.
         """
-        code, verdict = self.code, self.shared.of(I64)
-        with self.publishing(), code.when(self.thread.equals(0)):
+        with self.code.when(self._is_counting):
             found = counter.load_atomic()
-            with code.when((found < ARRIVALS_TAG) | (found >= blocks + ARRIVALS_TAG)):
-                counter.compare_and_swap(found, code.index(ARRIVALS_TAG))
+            with self.code.when((found < ARRIVALS_TAG) | (found >= blocks + ARRIVALS_TAG)):
+                counter.compare_and_swap(found, self.code.index(ARRIVALS_TAG))
+
+    def is_last_of(self, blocks: Value, counter: Pointer) -> Value:
+        """Whether all the other `blocks` got here first. If so, this block sees what they wrote."""
+        code, verdict = self.code, self.shared.of(I64)
+        with self.publishing(), code.when(self._is_counting):
             self.fence()
             verdict[0] = missing = blocks + (ARRIVALS_TAG - 1) - counter.fetch_add(1)
             with code.when(missing.equals(0)):
@@ -154,3 +158,8 @@ class Block:
                 # A tag that stayed behind could become a false count, if partly overwritten.
                 counter.store(code.index(0))
         return verdict[0].equals(0)
+
+    @property
+    def _is_counting(self) -> Value:
+        """The last thread, whose warp seldom holds owners."""
+        return self.thread.equals(THREADS - 1)

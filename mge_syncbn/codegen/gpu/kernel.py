@@ -63,6 +63,8 @@ class KernelEmitter:
         halves = frozenset(HALF_TYPES)
         self.frame = Frame(code, fused.view, halves, pointers.__getitem__, arguments.__getitem__)
         self.schedule = Schedule(*arguments[argument_count(fused) :])
+        if not fused.view.inner:  # a constant spares the divisions by it
+            self.schedule = self.schedule._replace(inner=code.index(1))
         self.block = Block(code, code.index(1) if flavour.follows_rows else self.schedule.width)
         self.tile = self.block.tile
         if fused.view.slabs:
@@ -82,6 +84,10 @@ class KernelEmitter:
 
     def _phase(self, index: int) -> None:
         phase, code = self.fused.phases[index], self.code
+        if phase.sweep.sums:
+            with code.when(self.schedule.parts > 1):
+                counter = self.workspace.tile_counter(self.frame, self.block.tile)
+                self.block.start_count(self.schedule.parts, counter)
         operands = self._operands(phase, is_first=index == 0)
         if not phase.sweep:
             return
@@ -154,7 +160,9 @@ class KernelEmitter:
         code, block = self.code, self.block
         if self.workspace.may_overwrite_a_scalar:
             blocks = self.schedule.tiles * self.schedule.parts
-            is_chosen = block.is_last_of(blocks, self.workspace.grid_counter(self.frame))
+            counter = self.workspace.grid_counter(self.frame)
+            block.start_count(blocks, counter)
+            is_chosen = block.is_last_of(blocks, counter)
         else:
             is_chosen = block.tile.equals(0) & block.part.equals(0)
         with code.when(is_chosen & block.thread.equals(0)):

@@ -4,7 +4,8 @@ Either way a thread keeps to the same channels, so their operands stay in its re
 in the dtype of their terms for a bounded stretch, and are then added to float64 shares.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
 from typing import NamedTuple
 
 from mge_syncbn.codegen.builder import F64, I32, Pointer, Value, Variable
@@ -161,8 +162,7 @@ class ColumnSweep(Body):
         frame, block, schedule = self.frame, self.block, self.schedule
         self._depth, _ = small_divmod(self.code.index(THREADS), schedule.vectors)
         level, vector = small_divmod(block.thread, schedule.vectors)
-        runs = [small_divmod(vector * lanes + lane, schedule.inner)[0] for lane in range(lanes)]
-        operands = block.from_owners(operands, [small_divmod(r, block.width)[1] for r in runs])
+        operands = block.from_owners(operands, [*islice(self._columns(vector * lanes), lanes)])
 
         pitch = frame.channels * schedule.inner * schedule.fold
         start = self.tile * block.width * schedule.inner + vector * lanes
@@ -180,6 +180,17 @@ class ColumnSweep(Body):
             return offset
 
         self._visit(Walk(lanes, count, schedule.steps, advance), operands)
+
+    def _columns(self, element: Value) -> Iterator[Value]:
+        """Of the tile's elements from this one on. Counting is far cheaper than dividing."""
+        inner, width = self.schedule.inner.to(I32), self.block.width.to(I32)
+        run, within = small_divmod(element, inner)
+        column, within = small_divmod(run, width)[1].to(I32), within.to(I32)
+        while True:
+            yield column
+            ends_run, following = (within + 1).equals(inner), column + 1
+            within = ends_run.select(0, within + 1)
+            column = ends_run.select(following.equals(width).select(0, following), column)
 
     def _share(self, running: Value) -> Value:
         """Lanes go through shared memory, where they lie as the elements of the tile do."""

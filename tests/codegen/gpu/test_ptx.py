@@ -174,8 +174,9 @@ def test_vector_kernels_move_128_bits(dtype, layout):
 def test_blocks_meet_through_fences_and_integer_atomics(layout):
     for fused in layer_kernels("float32", layout):
         for body in functions_of(cached_ptx(fused, "sm_80")).values():
-            found = re.findall(r"(membar\.gl)|(?:atom|red)\.\S*(cas\.\w+|add\.\w+)", body)
-            assert list(map("".join, found)) == ["cas.b64", "membar.gl", "add.u64", "membar.gl"]
+            found = re.findall(r"(fence\.\S+);|(?:atom|red)\.\S*(cas\.\w+|add\.\w+)", body)
+            fence = "fence.acq_rel.gpu"
+            assert list(map("".join, found)) == ["cas.b64", fence, "add.u64", fence]
             # This cache would not see another block's partial sums.
             assert "ld.global.nc" not in body
 
