@@ -65,7 +65,7 @@ def _table(settings: Settings) -> Table:
         f"{CONVERTED}: a Sequential of norm and ReLU, synchronized and fused",
         f"{COLLECTIVES}: two calls of all_reduce, on a back end that does nothing",
         f"our exchanges: {SYNCHRONIZED}, less {ALONE} and {COLLECTIVES}",
-        f"{SYNCHRONIZED} also runs {len(ops)} of PyTorch's kernels: {', '.join(ops)}",
+        f"{SYNCHRONIZED} also runs {len(ops)} of PyTorch's kernels {ops}",
     ]
     return Table("host", "the host's time for a GPU's forward + backward", rows, [], "µs", notes)
 
