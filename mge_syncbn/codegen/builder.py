@@ -12,7 +12,7 @@ from llvmlite import ir
 class _BrainFloat(ir.Type):
     """llvmlite lacks LLVM's bfloat. This is enough for casts."""
 
-    intrinsic_name = "f16"  # for `bits_of`
+    intrinsic_name = "bf16"
 
     def __str__(self) -> str:
         return "bfloat"
@@ -28,7 +28,7 @@ def vector(element: ir.Type, lanes: int) -> ir.Type:
 
 
 def bits_of(element: ir.Type) -> int:
-    return element.width if isinstance(element, ir.IntType) else int(element.intrinsic_name[1:])
+    return element.width if isinstance(element, ir.IntType) else int(element.intrinsic_name[-2:])
 
 
 def memory_type(element: ir.Type) -> ir.Type:

@@ -59,7 +59,7 @@ def with_headers(steps: Sequence[Step]) -> Headed:
     count = max((n.attr + 1 for g in graphs for n in g.nodes if n.op == "number"), default=0)
     ticket, *digest = (number(count + k) for k in range(1 + DIGEST_WORDS))
     words = [const(1), const(0), *digest, *(word * word for word in digest)]
-    fault, new_fault = (Buffer(name, DType.FLOAT64, Extent.SCALAR) for name in ("fault", "faults"))
+    fault, new_fault = (Buffer(f"{new}fault", DType.FLOAT64, Extent.SCALAR) for new in ("", "new_"))
     new, lent = list(steps), [(fault, new_fault)]
 
     def extend(index: int, stores: Sequence[Store], replacements: dict[Node, Node]) -> None:

@@ -97,6 +97,7 @@ class Program:
         self.legs: list[Leg] = []
         self.steps: Sequence[Step] = rewritten or operation.steps
         self.lent: list[tuple[Buffer, Buffer]] = []  # the transport's, which follow the operands
+        self.own_numbers = 0  # of a call's, before those of a transport that lends
         if meanings and delivery is Delivery.HEADED_SUM:
             self.steps, self.own_numbers, self.lent = with_headers(self.steps)
         buffers, steps = (*operation.operands, *(first for first, _ in self.lent)), []

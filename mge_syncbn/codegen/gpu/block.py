@@ -63,6 +63,8 @@ class Block:
         )
         self.member, self.column = small_divmod(self.thread, width)
         self.team, _ = small_divmod(code.index(THREADS), width)
+        # Odd jobs go to a thread whose warp holds no owner, so that both wait for memory at once.
+        self.is_spare = self.thread.equals(THREADS - 1)
         shared = code.builder.addrspacecast(code.function.module.globals[SHARED], PTR)
         self.shared = Pointer(code, shared, F64)
 
@@ -142,7 +144,7 @@ class Block:
         graphs would have to share. Instead a count is ARRIVALS_TAG plus the blocks that have
         arrived, and the first block to find anything else starts one.
         """
-        with self.code.when(self._is_counting):
+        with self.code.when(self.is_spare):
             found = counter.load_atomic()
             with self.code.when((found < ARRIVALS_TAG) | (found >= blocks + ARRIVALS_TAG)):
                 counter.compare_and_swap(found, self.code.index(ARRIVALS_TAG))
@@ -150,7 +152,7 @@ class Block:
     def is_last_of(self, blocks: Value, counter: Pointer) -> Value:
         """Whether all the other `blocks` got here first. If so, this block sees what they wrote."""
         code, verdict = self.code, self.shared.of(I64)
-        with self.publishing(), code.when(self._is_counting):
+        with self.publishing(), code.when(self.is_spare):
             self.fence()
             verdict[0] = missing = blocks + (ARRIVALS_TAG - 1) - counter.fetch_add(1)
             with code.when(missing.equals(0)):
@@ -158,8 +160,3 @@ class Block:
                 # A tag that stayed behind could become a false count, if partly overwritten.
                 counter.store(code.index(0))
         return verdict[0].equals(0)
-
-    @property
-    def _is_counting(self) -> Value:
-        """The last thread, whose warp seldom holds owners."""
-        return self.thread.equals(THREADS - 1)

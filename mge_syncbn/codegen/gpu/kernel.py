@@ -77,9 +77,12 @@ class KernelEmitter:
 
         for index in range(phase_count(fused)):
             with code.when(phase.equals(EVERY_PHASE) | phase.equals(index)):
+                is_last = index == phase_count(fused) - 1
+                if is_last and not self.workspace.may_overwrite_a_scalar:
+                    self._store_scalars(self.block.tile.equals(0) & self.block.part.equals(0))
                 self._phase(index)
-                if index == phase_count(fused) - 1:
-                    self._store_scalars()
+                if is_last and self.workspace.may_overwrite_a_scalar:
+                    self._store_scalars(self._is_last_block())
         code.ret()
 
     def _phase(self, index: int) -> None:
@@ -156,16 +159,15 @@ class KernelEmitter:
             slot = self.workspace.slot(self.frame, node, self.channel)
             slot.store(value.to(slot.element))
 
-    def _store_scalars(self) -> None:
-        code, block = self.code, self.block
-        if self.workspace.may_overwrite_a_scalar:
-            blocks = self.schedule.tiles * self.schedule.parts
-            counter = self.workspace.grid_counter(self.frame)
-            block.start_count(blocks, counter)
-            is_chosen = block.is_last_of(blocks, counter)
-        else:
-            is_chosen = block.tile.equals(0) & block.part.equals(0)
-        with code.when(is_chosen & block.thread.equals(0)):
+    def _is_last_block(self) -> Value:
+        blocks = self.schedule.tiles * self.schedule.parts
+        counter = self.workspace.grid_counter(self.frame)
+        self.block.start_count(blocks, counter)
+        return self.block.is_last_of(blocks, counter)
+
+    def _store_scalars(self, is_chosen: Value) -> None:
+        code = self.code
+        with code.when(is_chosen & self.block.is_spare):
             values = self.frame.channel_values(code.index(0), 1, self._carried)
             self.frame.store_small(self.fused.scalar_stores, code.index(0), values)
 

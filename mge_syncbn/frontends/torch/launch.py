@@ -59,9 +59,12 @@ class _Bound:
         self.overwrites = operation.updates | ({len(operation.operands): 0} if in_place else {})
         self._binding = binding(program, call, self.overwrites)
         self._address, self._op = ctypes.addressof(self._binding), native_op()
-        self._gpu, self._lacks_shape = place.type != "cpu" and place, operation.first_full is None
+        self._gpu = None if place.type == "cpu" else place
+        self._lacks_shape, self._parcel = operation.first_full is None, None
         self._turn = transport.turn(program.label(call)) if transport else None
-        self._parcel = transport.way.parcel(program, call) if program.lent else None
+        if self._turn and program.lent:
+            with self._turn:
+                self._parcel = transport.way.parcel(program, call)
 
     def run(self, call: Call, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
         stream = current_stream(self._gpu) if self._gpu else 0

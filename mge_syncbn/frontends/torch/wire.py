@@ -5,12 +5,14 @@ them the runner calls back for the all-reduce, so a direction is one op here too
 
 A back end aborts or hangs when ranks bring different lengths. So every all-reduce has *room* for
 the longest message so far, on which all ranks agree, and a longer message first asks for more.
+The rest of the room holds what earlier messages left there, and nothing reads it.
 """
 
 import struct
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
+from threading import Thread
 from typing import Any, NamedTuple
 
 import torch
@@ -40,23 +42,31 @@ class Parcel(NamedTuple):
 class _Memory:
     """For the calls of one stream. A *frame* is a header and the room after it."""
 
-    def __init__(self, frames: int, room: int, device: torch.device) -> None:
-        zeros = torch.zeros(1 + frames * (Header.END + room), dtype=torch.float64, device=device)
-        self.room, self.fault, self.frames = room, zeros[:1], zeros[1:].chunk(frames)
+    def __init__(self, frames: int, room: int, device: torch.device, is_captured: bool) -> None:
+        zeros = torch.zeros(frames * (Header.END + room) + 1, dtype=torch.float64, device=device)
+        self.frames, self.fault = zeros[:-1].chunk(frames), zeros[-1:]
         parts = (part for frame in self.frames for part in frame.split([Header.END, room]))
-        self.lent = (self.fault, *parts)
+        self.lent, self.room, self.is_captured = (self.fault, *parts), room, is_captured
 
 
 def _lasting_memory(frames: int, room: int, device: torch.device) -> _Memory:
-    """From another thread, since the CUDA graphs of torch.compile claim all that this one gets."""
-    module = torch.get_device_module(device)
+    """From a new thread: inference mode and torch.compile's CUDA graphs claim what this one makes.
 
-    def allocate(stream: Any) -> _Memory:
-        with module.stream(stream):
-            return _Memory(frames, room, device)
+    An executor would refuse once the main thread has ended.
+    """
+    stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+    made: Future[_Memory] = Future()
 
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(allocate, module.current_stream(device)).result()
+    def allocate() -> None:
+        try:
+            if stream is not None:
+                torch.cuda.set_stream(stream)  # setting it back would make a context on GPU 0
+            made.set_result(_Memory(frames, room, device, is_captured=False))
+        except Exception as error:
+            made.set_exception(error)
+
+    Thread(target=allocate).start()
+    return made.result()
 
 
 def _fetch(faults: Sequence[Tensor]) -> Callable[[], list[float]]:
@@ -71,21 +81,24 @@ def _fetch(faults: Sequence[Tensor]) -> Callable[[], list[float]]:
 
 
 class Wire(State):
-    """`group` gives the process group, which the wire must not keep alive."""
+    """`group` gives the process group, which the wire must not keep alive. Callers take turns."""
 
     def __init__(self, group: Callable[[], Any], device: torch.device) -> None:
-        super().__init__(exchange_in_python(), 0, ())
+        super().__init__(exchange_in_python(), group().rank(), range(group().size()))
         wire = weakref.proxy(self)
         self.set_callback(lambda: wire._exchange())
         self.group, self._device, self.is_on_gpu = group, device, device.type != "cpu"
         self._room = FIRST_ROOM
         self._tickets: dict[bytes | None, int] = {None: 1}  # a rank that stands in has no label
+        self._due: list[
+            tuple[Parcel, _Memory]
+        ] = []  # for each exchange that a call has yet to make
         self._forget_faults()
 
     def _forget_faults(self) -> None:
         self._memories: dict[tuple[int, int], _Memory] = {}
         self._verdicts: LateVerdicts[None] = LateVerdicts()
-        self._fault = _lasting_memory(1, 0, self._device).fault  # of the latest exchange
+        self._latest_fault: Tensor | None = None
 
     def parcel(self, program: Program, call: Call) -> Parcel:
         label, rows = program.label(call), program.rows(call)
@@ -98,26 +111,25 @@ class Wire(State):
     def lend(self, parcel: Parcel, stream: int) -> Sequence[Tensor]:
         """The `lent` buffers for the next call, which sends `parcel`."""
         frames, room = len(parcel.lengths), max(self._room, parcel.room)
-        self._is_captured = self.is_on_gpu and torch.cuda.is_current_stream_capturing()
-        if self._is_captured:  # a graph may be replayed on any stream
-            memory = _Memory(frames, room, self._device)
+        if self.is_on_gpu and torch.cuda.is_current_stream_capturing():
+            # A graph may be replayed on any stream.
+            memory = _Memory(frames, room, self._device, is_captured=True)
         elif (kept := self._memories.get((frames, stream))) and kept.room == room:
             memory = kept
         else:
             memory = self._memories[frames, stream] = _lasting_memory(frames, room, self._device)
-        self._call, self._sent = (parcel, memory), 0
+        self._due = [(parcel, memory)] * frames
         return memory.lent
 
     def _exchange(self) -> None:
-        parcel, memory = self._call
-        frame = memory.frames[self._sent]
+        index, (parcel, memory) = -len(self._due), self._due.pop()
+        frame = memory.frames[index]
         if parcel.rows > 1:  # adding zeros is exact, so this gathers
-            room, length = frame[Header.END :], parcel.lengths[self._sent]
+            room, length = frame[Header.END :], parcel.lengths[index]
             start = self.group().rank() * length
             room.copy_(torch.constant_pad_nd(room[:length], (start, len(room) - start - length)))
-        self._sent += 1
         if memory.room == self._room or self._ask_for_room(memory, frame, parcel.label):
-            self._add(frame, memory.fault)
+            self._add(frame, memory)
             if not self.is_on_gpu:
                 self._agreed_header(frame, parcel.label)
 
@@ -125,7 +137,7 @@ class Wire(State):
         """False if the ranks disagree, which the next kernel then finds in its header."""
         request = frame[: Header.END + self._room].clone()
         request[Header.REQUEST] = memory.room
-        self._add(request, memory.fault)
+        self._add(request, memory)
         if self._agreed_header(request, label):
             self._room = memory.room
         else:
@@ -134,8 +146,8 @@ class Wire(State):
 
     def stand_in(self) -> bool:
         """Add zeros to whatever the others bring, and say whether any brought something."""
-        memory, self._is_captured = _Memory(1, self._room, self._device), False
-        self._add(memory.frames[0], memory.fault)
+        memory = _Memory(1, self._room, self._device, is_captured=False)
+        self._add(memory.frames[0], memory)
         header = self._agreed_header(memory.frames[0], None)
         if header is None:
             memory.fault.fill_(self._tickets[None])
@@ -143,14 +155,14 @@ class Wire(State):
             self._room = int(header[Header.REQUEST] / header[Header.RANKS])
         return header is None or header[Header.RANKS] > 0
 
-    def _add(self, frame: Tensor, fault: Tensor) -> None:
-        """`fault` will hold this exchange's verdict by the time of the next."""
-        if self.is_on_gpu and not self._is_captured:
-            for _, ticket in self._verdicts.add(None, self._fault, _fetch):
+    def _add(self, frame: Tensor, memory: _Memory) -> None:
+        """A GPU's verdict on this exchange is in `memory.fault` by the time of the next."""
+        if self.is_on_gpu and not memory.is_captured:
+            earlier, self._latest_fault = self._latest_fault, memory.fault
+            for _, ticket in () if earlier is None else self._verdicts.add(None, earlier, _fetch):
                 if ticket:
                     self._forget_faults()
                     raise self._disagreement([*self._tickets][int(ticket) - 1])
-            self._fault = fault
         dist.all_reduce(frame, group=self.group())
 
     def _agreed_header(self, frame: Tensor, label: bytes | None) -> list[float] | None:
@@ -166,6 +178,7 @@ class Wire(State):
         """Every rank gets here at the same exchange, so they can meet to compare their labels."""
         group = self.group()
         labels: list[Any] = [None] * group.size()
-        dist.all_gather_object(labels, label, group)
+        with torch.accelerator.device_index(self._device.index):
+            dist.all_gather_object(labels, label, group)
         ranks = dist.get_process_group_ranks(group)
         return disagreement(dict(zip(ranks, labels, strict=True)), dist.get_rank())

@@ -261,7 +261,7 @@ def check_a_gpu_that_stands_in_hears_of_a_disagreement(rank):
     layer, x = SyncBatchNorm(3, process_group=group), random((4, 3))
     layer.layer_name = f"number {rank}"
     with as_on_a_card(cpu(1)), pytest.raises(RuntimeError, match=r"number 0.* 1|number 1.* 0"):
-        for _ in range(2 * VERDICTS_AT_ONCE):
+        for _ in range(1 + 2 * VERDICTS_AT_ONCE):
             layer(x) if rank < 2 else transport_for(group, CPU).stand_in()
 
 

@@ -1,10 +1,14 @@
 """What only a GPU asks of the front end, with the simulator in its place."""
 
+import weakref
+from unittest import mock
+
 import pytest
 import torch
 
 from bench.host import tensor_ops
 from bench.stand_in import STREAM, as_on_a_card, with_an_absent_rank
+from mge_syncbn.frontends.torch import wire
 from mge_syncbn.torch import SyncBatchNorm
 from tests.frontends.torch.steps import check_step, random, trained
 from tests.gpu.simulator import simulated_gpu
@@ -44,3 +48,22 @@ def test_an_exchange_takes_no_kernel_of_pytorchs(on_the_simulator):
     ops = tensor_ops(lambda: torch.autograd.grad(layer(x), [x, *layer.parameters()], x))
     assert ops == []
     assert tensor_ops(lambda: x.amax()) == ["amax"]
+
+
+@with_an_absent_rank()
+def test_nothing_from_a_captured_call_is_kept(on_the_simulator):
+    """torch.compile's CUDA graphs refuse memory that outlives the call without being an output."""
+    layer, x, made = SyncBatchNorm(3), random((4, 3, 5)), []
+    memory = wire._Memory
+
+    def noted(*arguments, **options):
+        made.append(weakref.ref(fresh := memory(*arguments, **options)))
+        return fresh
+
+    layer(x)
+    with (
+        mock.patch.object(torch.cuda, "is_current_stream_capturing", lambda: True),
+        mock.patch.object(wire, "_Memory", noted),
+    ):
+        layer(x)
+    assert [each() for each in made] == [None]
