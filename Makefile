@@ -1,5 +1,5 @@
-# Every target sets up what it needs. MegEngine ends at Python 3.10 and NumPy 1, so PyTorch and
-# NumPy 2 get an environment of their own, with the newest release.
+# Every target sets up what it needs. PyTorch and the tools get Python 3.15 and their newest
+# releases. MegEngine ends at Python 3.10 and NumPy 1, so it has an environment of its own.
 MEGENGINE := .venv
 TORCH := .venv-torch
 OLDEST_TORCH := .venv-torch-oldest
@@ -32,18 +32,18 @@ bench: $(MEGENGINE)/.installed $(TORCH)/.installed
 	$(MEGENGINE)/bin/python -m bench $(ARGS)
 	$(TORCH)/bin/python -m bench $(ARGS)
 
-lint: $(MEGENGINE)/.installed
-	$(MEGENGINE)/bin/ruff check
-	$(MEGENGINE)/bin/ruff format --check
-	$(MEGENGINE)/bin/mypy
-	$(MEGENGINE)/bin/lint-imports
+lint: $(TORCH)/.installed
+	$(TORCH)/bin/ruff check
+	$(TORCH)/bin/ruff format --check
+	$(TORCH)/bin/mypy
+	$(TORCH)/bin/lint-imports
 
 $(MEGENGINE)/.installed: pyproject.toml | $(MEGENGINE)/pyvenv.cfg
-	$(MEGENGINE)/bin/pip install --editable ".[mpi,demo,test,dev]"
+	$(MEGENGINE)/bin/pip install --editable ".[mpi,demo,test]"
 	touch $@
 
 $(TORCH)/.installed: pyproject.toml | $(TORCH)/pyvenv.cfg
-	$(UV) pip install --compile-bytecode --python $(TORCH) --upgrade --editable ".[torch,cuda,test,models]"
+	$(UV) pip install --compile-bytecode --python $(TORCH) --upgrade --editable ".[torch,cuda,mpi,test,models,dev]"
 	touch $@
 
 $(OLDEST_TORCH)/.installed: pyproject.toml | $(OLDEST_TORCH)/pyvenv.cfg
@@ -54,8 +54,11 @@ $(OLDEST_TORCH)/.installed: pyproject.toml | $(OLDEST_TORCH)/pyvenv.cfg
 $(MEGENGINE)/pyvenv.cfg: | $(UV)
 	$(UV) venv --seed --python 3.10 $(MEGENGINE)
 
-$(TORCH)/pyvenv.cfg $(OLDEST_TORCH)/pyvenv.cfg: | $(UV)
-	$(UV) venv --seed --python 3.11 $(@D)
+$(TORCH)/pyvenv.cfg: | $(UV)
+	$(UV) venv --seed --python 3.15 $(TORCH)
+
+$(OLDEST_TORCH)/pyvenv.cfg: | $(UV)
+	$(UV) venv --seed --python 3.12 $(OLDEST_TORCH)
 
 $(UV):
 	python3 -m venv .venv-uv

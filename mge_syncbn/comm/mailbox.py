@@ -19,6 +19,7 @@ from enum import IntEnum
 import numpy as np
 
 from mge_syncbn.codegen.builder import I8, I16, I32, I64, PTR, Pointer, Value
+from mge_syncbn.comm.memory_file import memory_file
 from mge_syncbn.comm.native import Emitter, State, Word
 from mge_syncbn.comm.protocol import DIGEST_BYTES, LABEL_BYTES, NativeExchange, make_label
 
@@ -154,7 +155,7 @@ _INVITATION = struct.Struct("qq32s")  # the first rank's pid, its descriptor, an
 
 def _create(token: str, ranks: int) -> int:
     """The memory has no name in any file system, so a job leaves nothing however it ends."""
-    descriptor = os.memfd_create(f"mge-syncbn-{token}")
+    descriptor = memory_file(f"mge-syncbn-{token}")
     os.fchmod(descriptor, 0o600)
     os.ftruncate(descriptor, 2 * ranks * Slot.END)
     return descriptor

@@ -95,7 +95,8 @@ def _entry(flow_class: type[Flow], function: Any, body: Any) -> FunctionType:
     # TorchDynamo caches, and counts recompilations, by code object.
     forward.__code__ = forward.__code__.replace(co_name=function.__qualname__)
     functools.update_wrapper(forward, function)
-    vars(forward)["__signature__"] = inspect.signature(function)
+    with contextlib.suppress(Exception):  # from Python 3.14 on, this evaluates the annotations
+        vars(forward)["__signature__"] = inspect.signature(function)
     assert isinstance(forward, FunctionType)
     return forward
 

@@ -25,7 +25,14 @@ _COMPREHENSIONS = (ast.ListComp, ast.GeneratorExp, ast.SetComp, ast.DictComp)
 _SCOPES = (ast.FunctionDef, ast.Lambda, *_COMPREHENSIONS)
 # These are part of the syntax around them, and may not be made an argument of a call.
 _SYNTAX = (ast.Starred, ast.Slice, ast.JoinedStr, ast.FormattedValue, ast.Tuple, ast.Constant)
-_UNFOLLOWED = {"Yield", "YieldFrom", "Await", "Match", "TryStar", "ClassDef", "AsyncFunctionDef"}
+# A function with any other statement or expression runs as written, so new syntax is safe.
+_FOLLOWED = (
+    *(*_SCOPES, *_SYNTAX, ast.Name, ast.Attribute, ast.Subscript, ast.Call, ast.NamedExpr),
+    *(ast.BinOp, ast.BoolOp, ast.UnaryOp, ast.Compare, ast.IfExp, ast.List, ast.Set, ast.Dict),
+    *(ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Delete, ast.Expr, ast.Return, ast.Pass),
+    *(ast.If, ast.For, ast.While, ast.Break, ast.Continue, ast.With, ast.Try, ast.Raise),
+    *(ast.Assert, ast.Import, ast.ImportFrom, ast.Global, ast.Nonlocal),
+)
 _READS_VARIABLES = {"locals", "vars", "dir", "eval", "exec", "breakpoint"}
 VIEWS = {"children", "named_children", "items", "values", "keys"}  # iterating them runs nothing
 
@@ -285,7 +292,7 @@ def rewrite(source: Parsed, flow: type[Flow], follow: Follower, kind: type | Non
     `kind` is the class of `self`, if the function is a method.
     """
     for node in ast.walk(source.tree):
-        if type(node).__name__ in _UNFOLLOWED:
+        if isinstance(node, ast.stmt | ast.expr) and not isinstance(node, _FOLLOWED):
             raise Unreadable(f"has a {type(node).__name__} node")
         if isinstance(node, ast.Name) and node.id in _READS_VARIABLES - source.local_names:
             raise Unreadable(f"uses {node.id}()")

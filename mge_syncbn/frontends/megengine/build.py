@@ -15,6 +15,8 @@ import megengine
 from filelock import FileLock
 from megengine.core.ops.custom import get_custom_op_abi_tag
 
+from mge_syncbn.comm.memory_file import memory_file
+
 # The bridge joins the CPU's queue through a private method. Later versions do that themselves.
 SUPPORTED_VERSION = "1.13.0"
 SOURCE = Path(__file__).with_name("bridge.cpp")
@@ -92,7 +94,7 @@ def _load() -> ctypes.CDLL:
     except (OSError, RuntimeError):  # the latter if the user has no home folder
         library = _compile()  # an unusable cache costs two seconds a run, not the kernels
     # Load the bytes that were checked. The file stays open: the loader knows it by this path.
-    descriptor = os.memfd_create("mge-syncbn-bridge")
+    descriptor = memory_file("mge-syncbn-bridge")
     os.write(descriptor, library)
     return ctypes.CDLL(f"/proc/self/fd/{descriptor}")
 

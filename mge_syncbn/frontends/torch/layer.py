@@ -183,6 +183,9 @@ def normalize(
     if channels and options.num_features in (None, channels) and not channels % options.groups:
         try:
             return _run(tensors, options, transport, caller.text, launch)
-        except (Misfit, AttributeError):
+        except Misfit:
             pass
+        except AttributeError:
+            describe_all(tensors)  # refuses what is no tensor
+            raise
     return _run(_checked(tensors, options, transport), options, transport, caller.text, launch)

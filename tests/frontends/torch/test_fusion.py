@@ -1,6 +1,7 @@
 """Fusion of PyTorch models."""
 
 import pickle
+import sys
 import weakref
 from typing import ClassVar
 
@@ -11,7 +12,7 @@ from torch import nn
 from mge_syncbn import torch as layers
 from mge_syncbn.frontends.torch import modules
 from tests.frontends.fusion import IMAGES, FusionTests
-from tests.frontends.random_blocks import random_blocks
+from tests.frontends.random_blocks import import_text, random_blocks
 from tests.frontends.torch.steps import array, random
 
 X = torch.from_numpy(IMAGES)
@@ -32,6 +33,39 @@ TORCH_FORWARDS = {
     "with F.torch.enable_grad(): y = self.bn(x); return F.relu(y)": ["relu"],
     "return F.silu(self.bn(x)).mul_(2)": ["silu"],
 }
+# Syntax that MegEngine's Python lacks, by the version that brought it.
+NEWER_FORWARDS = {
+    (3, 12): {
+        "def same[T](y: T) -> T: return y|return same(F.relu(self.bn(x)))": ["relu"],
+        "type Image = nn.Module|return F.relu(self.bn(x))": [""],
+        "y = self.bn(x)|return F.relu(y) * len(f'{f'{y.ndim}'}')": [""],
+    },
+    (3, 14): {
+        "y = self.bn(x)|return F.relu(y), t'{y}'.values[0]": [""],
+        "def same(y: Undefined): return y|return same(F.relu(self.bn(x)))": ["relu"],
+    },
+    (3, 15): {
+        "return [*(F.relu(norm(x)), x * 2) for norm in (self.bn, self.other)]": ["relu", "relu"],
+        "return [*{**{k: F.relu(self.bn(x))} for k in 'a'}.values()]": ["relu"],
+    },
+}
+for version, forwards in NEWER_FORWARDS.items():
+    TORCH_FORWARDS |= forwards if sys.version_info >= version else {}
+
+DEFERRING_BLOCK = """
+lazy from torch.nn import functional as F
+lazy import torch
+from torch import nn
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bn, self.other = nn.BatchNorm2d(3), nn.BatchNorm2d(3)
+
+    def forward[T](self, x: OnlyWhenTypeChecking) -> T:
+        y = self.other(F.relu(self.bn(x)))
+        return y * torch.sigmoid(y)
+"""
 
 
 class TestFusion(FusionTests):
@@ -56,6 +90,11 @@ class TestFusion(FusionTests):
     def test_its_own_forwards(self, block, calls, forward):
         self.assert_same(*self.pair(block(forward)), 2e-5)
         assert calls[len(calls) // 2 :] == TORCH_FORWARDS[forward]
+
+    @pytest.mark.skipif(sys.version_info < (3, 15), reason="needs lazy imports")
+    def test_lazy_imports_and_annotations(self, tmp_path, calls):
+        self.assert_same(*self.pair(import_text(tmp_path, "late", DEFERRING_BLOCK).Block()), 2e-5)
+        assert calls == ["", "", "relu", ""]  # conversion resolves no lazy import
 
     def test_relu_passes_the_gradient_at_nan(self, block):
         images = IMAGES.copy()
