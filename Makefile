@@ -11,12 +11,12 @@ UV := .venv-uv/bin/uv
 test: $(MEGENGINE)/.installed $(TORCH)/.installed
 	$(MAKE) --jobs 2 --output-sync --keep-going test-megengine test-torch
 
+# The compiler and the transports know no framework, so the suites share out their longest tests.
 test-megengine: $(MEGENGINE)/.installed
-	$(MEGENGINE)/bin/pytest $(ARGS)
+	$(MEGENGINE)/bin/pytest --ignore tests/codegen --ignore tests/passes $(ARGS)
 
-# The back ends and the transports know no framework, so the other suite runs their tests.
 test-torch: $(TORCH)/.installed
-	$(TORCH)/bin/pytest --ignore tests/codegen --ignore tests/comm $(ARGS)
+	$(TORCH)/bin/pytest --ignore tests/comm $(ARGS)
 
 test-oldest-torch: $(OLDEST_TORCH)/.installed
 	$(OLDEST_TORCH)/bin/pytest tests/frontends/torch tests/stored $(ARGS)

@@ -9,6 +9,7 @@ import json
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import sysconfig
 import tempfile
@@ -103,17 +104,18 @@ def _run_here(mpiexec: str, count: int, program: list[str], variables: dict[str,
         description.write_text(json.dumps([program, variables | job, streams]))
         launch = [*gforker_command(mpiexec, count), *_BARE_PYTHON, restore.__file__]
         # Signals go to the launcher's process group, where only the ranks' parents take them.
-        launcher = os.posix_spawn(
-            launch[0],
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, watch.FORWARDED)
+        launcher = subprocess.Popen(
             [*launch, str(description)],
-            {name: text for name, text in variables.items() if name == "LD_LIBRARY_PATH"},
-            setsid=True,
-            setsigmask=watch.FORWARDED,
+            env={name: text for name, text in variables.items() if name == "LD_LIBRARY_PATH"},
+            close_fds=False,
+            start_new_session=True,
         )
         for number in watch.FORWARDED:
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                signal.signal(number, lambda number, _: os.killpg(launcher, number))
-        code = os.waitstatus_to_exitcode(os.waitpid(launcher, 0)[1])
+                signal.signal(number, lambda number, _: os.killpg(launcher.pid, number))
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        code = launcher.wait()
         if (failure := Path(folder, watch.FAILURE_FILE)).is_symlink():
             return int(os.readlink(failure))
     return code if code >= 0 else 128 - code

@@ -116,7 +116,8 @@ def test_memory_is_flat_over_changing_shapes():
             layer.momentum = 1 / size
             layer(torch.ones(2 + size % 3, 2, size, requires_grad=True)).sum().backward()
         gc.collect()
-        sys._clear_type_cache()  # it keeps up to 4096 names that PyTorch looks up from C++
+        # Python keeps up to 4096 names that PyTorch looks up from C++.
+        (sys._clear_internal_caches if sys.version_info >= (3, 13) else sys._clear_type_cache)()
         return sys.getallocatedblocks()
 
     settled = blocks_after(300, 50)
