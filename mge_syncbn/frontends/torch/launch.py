@@ -53,7 +53,7 @@ class _Bound:
         channels: int = 0,
     ) -> None:
         transport: Any = peers and peers()
-        call = Call((0, channels), (), transport, caller, groups)
+        call = Call((0, channels), (), transport, caller, groups)  # labels know only the channels
         layout = Layout.CHANNELS_LAST if is_last else Layout.CHANNELS_FIRST
         self._program = program = operation.program(_device(place, threads), layout, call.carriage)
         self.overwrites = operation.updates | ({len(operation.operands): 0} if in_place else {})
