@@ -64,7 +64,7 @@ def test_a_wrong_result_is_not_timed(monkeypatch, capsys, tmp_path, index, name)
 @needs_torch
 def test_the_host_is_timed_without_a_card(capsys):
     assert main(["host", *QUICK, "--framework", "torch"]) == 0
-    assert "0 of PyTorch's kernels" in capsys.readouterr().out
+    assert "runs 0 of PyTorch's kernels" in capsys.readouterr().out
 
 
 def test_summaries_take_the_faster_peer_and_the_worst_row():
